@@ -1,0 +1,6 @@
+// The whole API. Threads: each header below says which may call it.
+#pragma once
+
+#include "kvferry/bootstrap.hpp"
+#include "kvferry/embedding.hpp"
+#include "kvferry/engine.hpp"

@@ -1,0 +1,26 @@
+find_package(Catch2 REQUIRED)
+
+add_library(kvferry_testing STATIC common/main.cpp)
+target_include_directories(kvferry_testing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kvferry_testing PUBLIC Catch2::Catch2 kvferry_api)
+target_compile_definitions(kvferry_testing PUBLIC CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+# Tests are built without optimisation, which halves the build time.
+target_compile_options(kvferry_testing PUBLIC -O0)
+
+# kvferry_test(NAME SOURCES file... LIBRARIES library... [VERBS])
+#
+# Makes the program bin/test_NAME. With VERBS, it is run a second time on an RDMA device, with
+# KVFERRY_TEST_VERBS=1 and only the cases tagged [transports] or [verbs].
+function(kvferry_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "VERBS" "" "SOURCES;LIBRARIES")
+  add_executable(test_${name} ${test_SOURCES})
+  target_link_libraries(test_${name} PRIVATE kvferry_testing ${test_LIBRARIES})
+  add_test(NAME ${name} COMMAND test_${name} "~[verbs]")
+  if(test_VERBS)
+    set_property(GLOBAL APPEND PROPERTY kvferry_verbs_tests test_${name})
+  endif()
+endfunction()
+
+foreach(folder support control transport bootstrap engine tools)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,2 @@
+add_subdirectory(verbs)
+add_subdirectory(cuda)

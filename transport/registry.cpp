@@ -1,0 +1,132 @@
+#include "transport/registry.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "support/secret.hpp"
+
+namespace kvferry {
+
+Access::Access(Registry& registry, const Pieces& pieces, WindowId window, LinkId link)
+    : registry_(registry), pieces_(pieces), window_(window), measure_(measure(pieces)) {
+  bases_.reserve(pieces.fields.size());
+  regions_.reserve(pieces.fields.size());
+  registry_.admit(*this, link);
+}
+
+Access::~Access() { registry_.dismiss(*this); }
+
+std::unique_lock<std::mutex> Access::enter() {
+  // Checked before locking too, so that a busy copier cannot starve revoke().
+  if (revoked_) return {};
+  std::unique_lock lock(slice_);
+  if (revoked_) return {};
+  return lock;
+}
+
+void Access::revoke() {
+  revoked_ = true;
+  const std::lock_guard lock(slice_);
+  withdraw();
+}
+
+Outcome Access::revoked_outcome() {
+  return {Status::cancelled, "the memory was unregistered or taken back during the transfer"};
+}
+
+void Access::lend(std::shared_ptr<std::atomic<std::uint64_t>> claim, std::uint64_t offer) {
+  claim_ = std::move(claim);
+  offer_ = offer;
+}
+
+void Access::withdraw() {
+  std::uint64_t expected = offer_;
+  if (claim_) claim_->compare_exchange_strong(expected, 0);
+  claim_.reset();
+}
+
+// Ids start at random, so that one from an earlier incarnation names nothing here.
+Registry::Registry() : last_region_(random_number() >> 1U) {}
+
+RegionId Registry::add(RegionRecord record) {
+  const std::lock_guard lock(mutex_);
+  const RegionId id = record.id = ++last_region_;
+  regions_.emplace(id, std::move(record));
+  return id;
+}
+
+void Registry::remove(RegionId region) {
+  decltype(regions_)::node_type removed;  // Outlives the lock, because a NIC is slow to drop its keys.
+  const std::lock_guard lock(mutex_);
+  removed = regions_.extract(region);
+  for (Access* access : accesses_) {
+    if (std::ranges::count(access->measure_.extents, region, &Extent::region) > 0) access->revoke();
+  }
+}
+
+std::vector<RegionFacts> Registry::describe(std::span<const RegionId> regions) const {
+  std::vector<RegionFacts> facts;
+  const auto add_facts = [&](const RegionRecord& record) {
+    facts.push_back({record.id, reinterpret_cast<std::uint64_t>(record.bytes.data()), record.bytes.size(),
+                     record.name, record.keys ? record.keys->remote : std::vector<std::uint32_t>()});
+  };
+  const std::lock_guard lock(mutex_);
+  if (regions.empty()) {
+    for (const auto& [id, record] : regions_) add_facts(record);
+  }
+  for (const RegionId id : regions) {
+    if (const auto found = regions_.find(id); found != regions_.end()) add_facts(found->second);
+  }
+  std::ranges::sort(facts, {}, &RegionFacts::id);
+  return facts;
+}
+
+void Registry::open_window(WindowId window, LinkId link, std::vector<Extent> extents) {
+  const std::lock_guard lock(mutex_);
+  windows_.emplace(window, Window{link, std::move(extents)});
+}
+
+void Registry::close_window(WindowId window) {
+  const std::lock_guard lock(mutex_);
+  windows_.erase(window);
+  for (Access* access : accesses_) {
+    if (access->window_ == window) access->revoke();
+  }
+}
+
+void Registry::admit(Access& access, LinkId link) {
+  const std::lock_guard lock(mutex_);
+  const Window* window = nullptr;
+  if (access.window_ != no_window) {
+    const auto found = windows_.find(access.window_);
+    if (found == windows_.end() || found->second.link != link) {
+      throw Error(Status::cancelled, "the receiver has taken its grant back");
+    }
+    window = &found->second;
+  }
+  for (const Extent& extent : access.measure_.extents) {
+    const auto found = regions_.find(extent.region);
+    if (found == regions_.end()) throw_unregistered(extent.region);
+    check_within(extent, found->second.bytes.size());
+    const auto covers = [&](const Extent& granted) { return granted.contains(extent); };
+    if (window != nullptr && std::ranges::none_of(window->extents, covers)) {
+      throw Error(Status::out_of_bounds,
+                  fmt::format("bytes {} to {} lie outside the grant", extent.begin, extent.end));
+    }
+    access.bases_.push_back(reinterpret_cast<std::uint64_t>(found->second.bytes.data()));
+    access.regions_.push_back(&found->second);
+  }
+  access.place_ = accesses_.size();
+  accesses_.push_back(&access);
+}
+
+void Registry::dismiss(Access& access) {
+  const std::lock_guard lock(mutex_);
+  access.withdraw();
+  accesses_.back()->place_ = access.place_;
+  accesses_[access.place_] = accesses_.back();
+  accesses_.pop_back();
+}
+
+}  // namespace kvferry

@@ -1,0 +1,140 @@
+// Which memory may be touched, and by whom: an engine's regions and windows.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "kvferry/outcome.hpp"
+#include "kvferry/region.hpp"
+#include "transport/cursor.hpp"
+#include "transport/extent.hpp"
+
+namespace kvferry {
+
+using LinkId = std::uint64_t;
+/// Never reused within an engine.
+using WindowId = std::uint64_t;
+/// One-sided calls name no window, and may touch any region.
+inline constexpr WindowId no_window = 0;
+
+/// A region's keys for each port of the fabric. Destroying them ends the NICs' access.
+struct FabricKeys {
+  FabricKeys() = default;
+  FabricKeys(const FabricKeys&) = delete;
+  FabricKeys& operator=(const FabricKeys&) = delete;
+  virtual ~FabricKeys() = default;
+
+  std::vector<std::uint32_t> local;
+  std::vector<std::uint32_t> remote;
+};
+
+struct RegionRecord {
+  RegionId id = 0;
+  std::span<std::byte> bytes{};
+  std::string name{};
+  int shared_file = -1;                ///< What a peer on this host maps, if the memory was allocated.
+  std::unique_ptr<FabricKeys> keys{};  ///< Null without a fabric.
+};
+
+class Registry;
+
+/// Permission for one side of one batch to touch memory, until a region or the window that it uses closes.
+class Access {
+ public:
+  /// Checks `pieces`, which must outlive this, against the regions and the window. Throws Error.
+  Access(Registry& registry, const Pieces& pieces, WindowId window = no_window, LinkId link = 0);
+  Access(const Access&) = delete;
+  Access& operator=(const Access&) = delete;
+  ~Access();
+
+  /// Hold the result while touching the memory or region(), for a short slice, and call nothing that can
+  /// close a window or a region meanwhile. It is false once the permission is gone.
+  [[nodiscard]] std::unique_lock<std::mutex> enter();
+  /// Ends the permission, and waits for a slice under way.
+  void revoke();
+  [[nodiscard]] bool revoked() const { return revoked_; }
+  /// How a transfer ends when its access was revoked.
+  [[nodiscard]] static Outcome revoked_outcome();
+
+  /// A peer is about to read the memory in place. Revoking, or destruction, turns `claim` from `offer` to 0,
+  /// which tells that peer that what it read no longer counts. Call it while entered.
+  void lend(std::shared_ptr<std::atomic<std::uint64_t>> claim, std::uint64_t offer);
+
+  [[nodiscard]] const Pieces& pieces() const { return pieces_; }
+  [[nodiscard]] std::uint64_t bytes() const { return measure_.bytes; }
+  [[nodiscard]] std::uint64_t piece_count() const { return measure_.pieces; }
+  [[nodiscard]] Cursor cursor() const { return {pieces_, bases_}; }
+  [[nodiscard]] const RegionRecord& region(std::size_t field) const { return *regions_[field]; }
+
+ private:
+  friend class Registry;
+  void withdraw();
+
+  Registry& registry_;
+  const Pieces& pieces_;
+  const WindowId window_;
+  const Measure measure_;
+  std::vector<std::uint64_t> bases_;
+  std::vector<const RegionRecord*> regions_;
+  std::size_t place_ = 0;  // In the registry's list.
+
+  std::mutex slice_;
+  std::atomic<bool> revoked_ = false;
+  std::shared_ptr<std::atomic<std::uint64_t>> claim_;
+  std::uint64_t offer_ = 0;
+};
+
+/// A region as a peer needs to know it.
+struct RegionFacts {
+  RegionId id = 0;
+  std::uint64_t address = 0;
+  std::uint64_t size = 0;
+  std::string name{};
+  std::vector<std::uint32_t> keys{};  ///< Remote keys, by port.
+
+  static auto members(auto& self) { return std::tie(self.id, self.address, self.size, self.name, self.keys); }
+};
+
+class Registry {
+ public:
+  Registry();
+
+  /// Gives the record its id.
+  RegionId add(RegionRecord record);
+  /// Returns once nothing touches the memory any more.
+  void remove(RegionId region);
+  /// Those of `regions` that exist, or all of them for an empty list. Oldest first.
+  [[nodiscard]] std::vector<RegionFacts> describe(std::span<const RegionId> regions) const;
+
+  [[nodiscard]] WindowId new_window_id() { return ++last_window_; }
+  /// Lets bytes from `link` land within `extents`.
+  void open_window(WindowId window, LinkId link, std::vector<Extent> extents);
+  /// Waits for copies under way; later bytes are discarded. A NIC's own writes are not stopped by this.
+  void close_window(WindowId window);
+
+ private:
+  friend class Access;
+
+  struct Window {
+    LinkId link;
+    std::vector<Extent> extents;
+  };
+
+  void admit(Access& access, LinkId link);
+  void dismiss(Access& access);
+
+  mutable std::mutex mutex_;
+  RegionId last_region_;
+  std::atomic<WindowId> last_window_ = no_window;
+  std::unordered_map<RegionId, RegionRecord> regions_;
+  std::unordered_map<WindowId, Window> windows_;
+  std::vector<Access*> accesses_;
+};
+
+}  // namespace kvferry
