@@ -63,7 +63,7 @@ class Transfer {
   }
 
   /// Revoked when the transfer is stopped. A lane then starts nothing more for it.
-  Access& local() { return *local_; }  // NOLINT(bugprone-unchecked-optional-access)
+  Access& local() { return *local_; }
 
   TransferSpec spec;
   TransferId id = 0;
