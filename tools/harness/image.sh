@@ -12,7 +12,7 @@ kernel_release() {
   architecture=$(dpkg --print-architecture)
   # Debian 12's newer kernel (its 6.1 has a weaker Soft-RoCE), then Debian's default, then Ubuntu's.
   for meta in "linux-image-6.12-$architecture" "linux-image-$architecture" linux-image-generic; do
-    own_apt cache depends "$meta" 2>/dev/null | grep -m1 -oP 'Depends: linux-image-\K[0-9]\S+' && return
+    own_apt cache depends "$meta" 2>/dev/null | grep -oP 'Depends: linux-image-\K[0-9]\S+' && return
   done
   return 1
 }
@@ -20,7 +20,8 @@ kernel_release() {
 # Unpacks the packages into root/. Ubuntu keeps the modules in two of their own.
 unpack_packages() {
   local release=$1 packages file
-  mapfile -t packages < <(own_apt cache pkgnames linux- | grep -xE "linux-(image|modules|modules-extra)-${release//+/\\+}")
+  mapfile -t packages < <(own_apt cache pkgnames linux- |
+    grep -xE "linux-(image|modules|modules-extra)-${release//+/\\+}")
   own_apt get download "${packages[@]}" busybox-static
   mkdir -p root/usr/{bin,lib}
   ln -s usr/bin usr/lib root/
