@@ -1,5 +1,6 @@
 // The two sides' use of bootstrap servers. No call here waits for HTTP. Each object has a thread of its
-// own, on which callbacks run with no lock held; none runs after the destructor has returned.
+// own, on which callbacks run with no lock held; none runs after the destructor has returned, so a
+// callback must not destroy its own object.
 #pragma once
 
 #include <cstdint>
@@ -23,10 +24,11 @@ Address parse_url(std::string_view url);
 class Publisher {
  public:
   /// A room cannot go ahead: another sender has it, its receiver gave up before the two met, or the server
-  /// refused our secret. On an embedded server this may name a room that was never claimed.
+  /// refused our secret. On an embedded server this may name a room that was never claimed, and may
+  /// name it again after a reconnection.
   using RoomEnded = std::function<void(RoomId, Outcome)>;
 
-  /// `address` is the rank's engine. Throws Error for a malformed URL.
+  /// `address` is the rank's engine. Throws Error for a malformed URL, a bad rank or too long a name.
   Publisher(const SenderConfig& config, const Address& address, const Secret& secret, RoomEnded on_ended);
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
@@ -34,7 +36,7 @@ class Publisher {
   ~Publisher();
 
   void claim(RoomId room);
-  /// Ends a claim, and leaves the outcome for latecomers.
+  /// Ends a claim, and leaves the outcome for latecomers. Does nothing for a room that is not claimed.
   void release(RoomId room, const Outcome& outcome);
   /// Why the server cannot be reached just now, or nothing.
   [[nodiscard]] std::string trouble() const;
@@ -66,7 +68,8 @@ class Locator {
   void locate(Ticket ticket, const Address& server, RoomId room);
   /// The senders found could not be reached: drops the cache, and searches again after a short pause.
   void locate_again(Ticket ticket, const Address& server, RoomId room);
-  /// Stops the search, if there is one, and leaves the outcome for the room's senders.
+  /// Stops the search, if there is one, and leaves the outcome for the room's senders, unless it is
+  /// `landed` or `duplicate`.
   void abandon(Ticket ticket, const Address& server, RoomId room, const Outcome& outcome);
   /// Why the server cannot be reached just now, or nothing.
   [[nodiscard]] std::string trouble(const Address& server) const;

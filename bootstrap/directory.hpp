@@ -77,7 +77,7 @@ class Directory {
 
   struct Due {
     Time time;
-    RoomId room;
+    RoomId room = 0;
   };
 
   Lease& admit(const Sender& sender, Time now);

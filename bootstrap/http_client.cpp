@@ -164,7 +164,7 @@ class Line::Impl : public std::enable_shared_from_this<Impl> {
 
   void close() {
     state_ = State::gave_up;
-    cancel_timer();
+    ++timer_number_;
     socket_.reset();
   }
 

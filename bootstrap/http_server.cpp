@@ -99,8 +99,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 
   void respond(Response response) override {
     if (!std::exchange(awaiting_response_, false) || !socket_.is_open()) return;
-    ErrorCode ignored;
-    socket_.cancel(ignored);
+    socket_.cancel();  // Stops watching for a hang-up.
     if (!keep_alive_) on_hang_up_ = nullptr;
     auto& message = response_.emplace();
     message.result(response.status);
@@ -208,7 +207,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     if (error) return close();
     if (keep_alive_) return read_header(site_.limits.idle);
     // Closing with unread input would reset the connection, and the client might lose the response.
-    socket_.shutdown(Tcp::socket::shutdown_send, error);
+    ::shutdown(socket_.native_handle(), SHUT_WR);
     buffer_.clear();
     drain(error);
   }
