@@ -1,0 +1,36 @@
+target_sources(kvferry_transport PRIVATE mover.cpp presence.cpp table.cpp vmm.cpp)
+
+# 12.3 brought FABRIC handles. Only the headers and the compiler are used: nothing of CUDA is linked.
+find_package(CUDAToolkit 12.3 QUIET)
+if(NOT CUDAToolkit_FOUND)
+  message(NOTICE "kvferry: GPU memory is left out, because the CUDA toolkit (12.3 or later) is not installed")
+  target_sources(kvferry_transport PRIVATE absent.cpp)
+  return()
+endif()
+add_library(kvferry_cuda_headers INTERFACE)
+target_include_directories(kvferry_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+
+set(machines sm_80 sm_90)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND machines sm_100)
+endif()
+list(TRANSFORM machines PREPEND -gencode=arch=compute_80,code=)
+set(ptx ${CMAKE_CURRENT_BINARY_DIR}/kernel.ptx)
+set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernel.fatbin)
+add_custom_command(OUTPUT ${ptx} ${fatbin}
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ptx -arch=compute_80 -std=c++20 --expt-relaxed-constexpr
+          -I${PROJECT_SOURCE_DIR}/include -o ${ptx} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
+  COMMAND ${CMAKE_COMMAND} -DPTX=${ptx} -P ${CMAKE_CURRENT_SOURCE_DIR}/LowerPtx.cmake
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin ${machines} -o ${fatbin} ${ptx}
+  DEPENDS kernel.cu kernel.hpp LowerPtx.cmake ${PROJECT_SOURCE_DIR}/include/kvferry/pieces.hpp
+  COMMENT "Compiling the gather/scatter kernel"
+  VERBATIM)
+add_custom_target(kvferry_kernel DEPENDS ${ptx} ${fatbin})
+add_dependencies(kvferry_transport kvferry_kernel)
+
+target_sources(kvferry_transport PRIVATE
+  classify.cpp driver.cpp gpu.cpp launch.cpp sharing.cpp virtual_range.cpp)
+target_include_directories(kvferry_transport SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+set_source_files_properties(launch.cpp TARGET_DIRECTORY kvferry_transport PROPERTIES
+  COMPILE_DEFINITIONS "KVFERRY_KERNEL_FATBIN=\"${fatbin}\";KVFERRY_KERNEL_PTX=\"${ptx}\""
+  OBJECT_DEPENDS "${ptx};${fatbin}")
