@@ -23,7 +23,7 @@ bool unchanged(const Gpu&, std::span<const Block>) { absent(); }
 
 const Gpu& open_gpu(int) { absent(); }
 CurrentContext::CurrentContext(const Gpu&) { absent(); }
-CurrentContext::~CurrentContext() = default;
+CurrentContext::~CurrentContext() {}  // Never reached.
 GpuMemory allocate_device(const Gpu&, std::size_t) { absent(); }
 GpuMemory allocate_pinned(const Gpu&, std::size_t) { absent(); }
 std::uint64_t mapped_address(const Gpu&, const void*) { absent(); }

@@ -88,6 +88,7 @@ class Event {
   /// Spins until done().
   void wait() const;
 
+  [[nodiscard]] const Gpu& gpu() const { return *gpu_; }
   [[nodiscard]] CUevent_st* handle() const { return handle_.get(); }
 
  private:

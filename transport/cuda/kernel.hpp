@@ -131,7 +131,8 @@ KVFERRY_DEVICE inline bool is_whole(Place place) {
 template <class Memory, class Visit>
 KVFERRY_DEVICE void for_each_part(Memory& memory, const Side& side, Place place, std::uint64_t position,
                                   unsigned size, Visit visit) {
-  for (unsigned done = 0; done < size;) {
+  unsigned done = 0;
+  while (done < size) {
     if (place.left == 0) place = locate(memory, side, position + done);
     const auto most = static_cast<unsigned>(place.left < size - done ? place.left : size - done);
     const auto take = [&](auto part) {

@@ -65,6 +65,7 @@ class Import {
   /// it.
   Import(const Gpu& gpu, Description description);
 
+  [[nodiscard]] const Gpu& gpu() const { return *gpu_; }
   [[nodiscard]] std::size_t missing_descriptors() const { return description_.descriptor_count() - added_; }
   /// The next block's. The caller may close it at once.
   void add(int descriptor);
