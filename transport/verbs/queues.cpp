@@ -13,7 +13,7 @@
 namespace kvferry::verbs {
 namespace {
 
-constexpr std::uint8_t retries = 7;
+constexpr std::uint8_t retries = 6;                    // Soft-RoCE takes 7 to mean for ever.
 constexpr std::uint8_t retry_for_ever = 7;             // While the peer has no receive posted.
 constexpr std::uint8_t receiver_not_ready_delay = 12;  // 0.64 ms.
 
