@@ -33,7 +33,8 @@ std::optional<std::string> outward_host(int family) {
     if ((entry->ifa_flags & IFF_RUNNING) == 0 || (entry->ifa_flags & IFF_LOOPBACK) != 0) continue;
     std::array<char, NI_MAXHOST> host{};
     const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    if (getnameinfo(entry->ifa_addr, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) continue;
+    if (getnameinfo(entry->ifa_addr, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0)
+      continue;
     if (!std::string_view(host.data()).starts_with("fe80:")) return host.data();
   }
   return std::nullopt;

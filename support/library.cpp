@@ -9,7 +9,8 @@ namespace kvferry {
 
 Library::Library(std::string name)
     : name_(std::move(name)), handle_(dlopen(name_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-  if (handle_ == nullptr) throw Error(Status::unavailable, fmt::format("cannot load {}: {}", name_, dlerror()));
+  if (handle_ == nullptr)
+    throw Error(Status::unavailable, fmt::format("cannot load {}: {}", name_, dlerror()));
 }
 
 void* Library::find(const char* symbol, const char* version) const {

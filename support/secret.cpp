@@ -39,8 +39,9 @@ std::string variable(const char* name) {
 }
 
 Error no_secret(std::string_view why) {
-  return {Status::unavailable,
-          fmt::format("{}; put the secret in KVFERRY_SECRET, or in a file that KVFERRY_SECRET_FILE names", why)};
+  return {
+      Status::unavailable,
+      fmt::format("{}; put the secret in KVFERRY_SECRET, or in a file that KVFERRY_SECRET_FILE names", why)};
 }
 
 std::string read_secret(const fs::path& path) {

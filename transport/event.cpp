@@ -7,7 +7,6 @@
 namespace kvferry {
 
 Clock::time_point deadline_after(std::chrono::milliseconds timeout) {
-  constexpr std::chrono::milliseconds for_ever = std::chrono::years(10);
   return Clock::now() + std::clamp(timeout, {}, for_ever);
 }
 
@@ -34,7 +33,8 @@ bool Event::sleep_until(Clock::time_point deadline) {
 int Event::descriptor() {
   const std::lock_guard lock(mutex_);
   if (!descriptor_) {
-    descriptor_ = Descriptor(eventfd(is_set() ? 1 : 0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event descriptor");
+    descriptor_ =
+        Descriptor(eventfd(is_set() ? 1 : 0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event descriptor");
   }
   return descriptor_.get();
 }

@@ -5,13 +5,14 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "kvferry/detail/grant.hpp"
 #include "support/descriptor.hpp"
 
 namespace kvferry {
 
-using Clock = std::chrono::steady_clock;
+/// Longer waits are cut to this, so that no sum of times wraps.
+inline constexpr std::chrono::milliseconds for_ever = std::chrono::years(10);
 
-/// `timeout` from now, without wrapping for "for ever".
 Clock::time_point deadline_after(std::chrono::milliseconds timeout);
 
 /// A flag that threads can spin on, sleep on or poll. It must outlive every call of set().

@@ -50,8 +50,8 @@ void add_pages(Measure& total, std::span<const Pieces::Field> fields, std::span<
   const auto [lowest, highest] = std::ranges::minmax(pages);
   for (const Pieces::Field& field : fields) {
     if (field.length == 0 || field.outer_count == 0 || field.inner_count == 0) throw_malformed();
-    const std::uint64_t repeats_reach =
-        plus(times(field.outer_count - 1, field.outer_stride), times(field.inner_count - 1, field.inner_stride));
+    const std::uint64_t repeats_reach = plus(times(field.outer_count - 1, field.outer_stride),
+                                             times(field.inner_count - 1, field.inner_stride));
     const std::uint64_t last = plus(plus(field.offset, times(highest, field.page_stride)), repeats_reach);
     const std::uint64_t pieces = times(pages.size(), times(field.outer_count, field.inner_count));
     total.bytes = plus(total.bytes, times(pieces, field.length));

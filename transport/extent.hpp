@@ -4,20 +4,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "kvferry/detail/grant.hpp"
 #include "kvferry/pieces.hpp"
 
 namespace kvferry {
-
-/// Offsets into a region: `begin` is inside and `end` is not.
-struct Extent {
-  RegionId region = 0;
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-
-  [[nodiscard]] bool contains(const Extent& other) const {
-    return region == other.region && begin <= other.begin && other.end <= end;
-  }
-};
 
 struct Measure {
   std::uint64_t bytes = 0;

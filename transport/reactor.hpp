@@ -97,6 +97,10 @@ class Reactor {
     bool back_to_back_ = false;
   };
 
+  bool wait(Event& event, Clock::time_point deadline = Clock::time_point::max()) {
+    return event.is_set() || Waiter(*this).wait(event, deadline);
+  }
+
  private:
   using Tasks = std::vector<std::shared_ptr<Task>>;
   enum class State : std::uint8_t { running, napping, parked };

@@ -17,12 +17,6 @@
 
 namespace kvferry {
 
-using LinkId = std::uint64_t;
-/// Never reused within an engine.
-using WindowId = std::uint64_t;
-/// One-sided calls name no window, and may touch any region.
-inline constexpr WindowId no_window = 0;
-
 /// A region's keys for each port of the fabric. Destroying them ends the NICs' access.
 struct FabricKeys {
   FabricKeys() = default;
@@ -41,6 +35,9 @@ struct RegionRecord {
   int shared_file = -1;                ///< What a peer on this host maps, if the memory was allocated.
   std::unique_ptr<FabricKeys> keys{};  ///< Null without a fabric.
 };
+
+/// How a write ends whose window is not, or no longer, open.
+Outcome grant_withdrawn();
 
 class Registry;
 
@@ -112,7 +109,8 @@ class Registry {
   /// Those of `regions` that exist, or all of them for an empty list. Oldest first.
   [[nodiscard]] std::vector<RegionFacts> describe(std::span<const RegionId> regions) const;
 
-  [[nodiscard]] WindowId new_window_id() { return ++last_window_; }
+  /// The first of `count` consecutive ones.
+  [[nodiscard]] WindowId new_window_ids(std::size_t count) { return last_window_.fetch_add(count) + 1; }
   /// Lets bytes from `link` land within `extents`.
   void open_window(WindowId window, LinkId link, std::vector<Extent> extents);
   /// Waits for copies under way; later bytes are discarded. A NIC's own writes are not stopped by this.

@@ -20,20 +20,6 @@ using TransferId = std::uint64_t;
 
 enum class Direction : std::uint8_t { write, read };
 
-/// What the target is told once a write's bytes are in place.
-struct Mark {
-  static constexpr std::size_t max_note_bytes = 1024;
-
-  WindowId window = no_window;
-  std::uint32_t chunk = 0;
-  bool last = true;  ///< The window has no chunk with a higher number.
-  std::string note{};
-
-  /// If not, the target need not hear of the write at all.
-  [[nodiscard]] bool matters() const { return window != no_window || !note.empty(); }
-  static auto members(auto& self) { return std::tie(self.window, self.chunk, self.last, self.note); }
-};
-
 struct TransferSpec {
   Direction direction = Direction::write;
   const Pieces* local = nullptr;

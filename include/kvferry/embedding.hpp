@@ -18,6 +18,8 @@
 namespace kvferry {
 
 class Engine;
+class ReceivingSide;
+class SendingSide;
 
 /// The rows that one rank takes.
 struct Shard {
@@ -75,8 +77,7 @@ class KVFERRY_API EmbeddingSender {
   [[nodiscard]] int descriptor();
 
  private:
-  class Impl;
-  std::shared_ptr<Impl> impl_;
+  std::shared_ptr<SendingSide> side_;
 };
 
 /// Slot `i` is the `slot_bytes` at `i x slot_bytes`. There are as many as fit in the region.
@@ -165,8 +166,7 @@ class KVFERRY_API EmbeddingReceiver {
   [[nodiscard]] int descriptor();
 
  private:
-  class Impl;
-  std::shared_ptr<Impl> impl_;
+  std::shared_ptr<ReceivingSide> side_;
 };
 
 }  // namespace kvferry

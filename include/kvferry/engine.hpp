@@ -105,7 +105,7 @@ class KVFERRY_API Engine {
   ~Engine();
 
   /// HOST:PORT, as peers should dial it.
-  [[nodiscard]] const std::string& address() const;
+  [[nodiscard]] const std::string& address() const { return address_; }
 
   /// Registers the caller's memory, which must stay mapped for as long as the Region lives. Ranges may
   /// overlap or repeat: each registration stands alone. Peers see the name. Throws Error.
@@ -127,6 +127,7 @@ class KVFERRY_API Engine {
 
  private:
   std::shared_ptr<EngineCore> core_;
+  std::string address_;
 };
 
 }  // namespace kvferry

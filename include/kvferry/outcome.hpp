@@ -39,6 +39,7 @@ struct Outcome {
 class KVFERRY_API Error : public std::runtime_error {
  public:
   Error(Status status, const std::string& reason) : std::runtime_error(reason), status_(status) {}
+  explicit Error(const Outcome& outcome) : Error(outcome.status, outcome.reason) {}
 
   [[nodiscard]] Status status() const { return status_; }
   [[nodiscard]] Outcome outcome() const { return {status_, what()}; }

@@ -1,0 +1,117 @@
+#include "control/request_book.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace kvferry {
+namespace {
+
+void check_lengths(const Poll& poll) {
+  if (poll.codes.size() == poll.requests.size() && poll.landed.size() == poll.requests.size()) return;
+  throw Error(Status::invalid_argument, "a poll needs one code and one count for each request");
+}
+
+}  // namespace
+
+Poll agree(Poll mine, const Poll& other) {
+  check_lengths(mine);
+  check_lengths(other);
+  if (mine.requests != other.requests)
+    throw Error(Status::mismatch, "the ranks have staged different requests");
+  for (std::size_t i = 0; i < mine.requests.size(); ++i) {
+    mine.codes[i] = std::min(mine.codes[i], other.codes[i]);
+    mine.landed[i] = std::min(mine.landed[i], other.landed[i]);
+  }
+  return mine;
+}
+
+namespace control {
+
+void RequestBook::stage(RequestId request, std::size_t items) {
+  if (by_id_.contains(request)) {
+    throw Error(Status::invalid_argument, fmt::format("request {} is already staged", request));
+  }
+  by_id_.emplace(request, in_order_.insert(in_order_.end(), {request, std::vector<bool>(items)}));
+}
+
+void RequestBook::on_landed(RequestId request, std::size_t item) {
+  Request& staged = *by_id_.at(request);
+  staged.landed.at(item) = true;
+  while (staged.leading < staged.landed.size() && staged.landed[staged.leading]) ++staged.leading;
+}
+
+bool RequestBook::fail(RequestId request, const Outcome& outcome) {
+  const auto found = by_id_.find(request);
+  if (found == by_id_.end() || found->second->failure) return false;
+  found->second->failure = outcome;
+  return true;
+}
+
+Poll RequestBook::poll() const {
+  Poll poll;
+  poll.requests.reserve(by_id_.size());
+  poll.codes.reserve(by_id_.size());
+  poll.landed.reserve(by_id_.size());
+  for (const Request& request : in_order_) {
+    const std::int32_t code = request.leading == request.landed.size() ? Poll::complete : Poll::receiving;
+    poll.requests.push_back(request.id);
+    poll.codes.push_back(request.failure ? Poll::failed : code);
+    poll.landed.push_back(static_cast<std::int32_t>(request.leading));
+  }
+  return poll;
+}
+
+void RequestBook::check(const Poll& agreed) {
+  check_lengths(agreed);
+  ++checks_;
+  for (std::size_t i = 0; i < agreed.requests.size(); ++i) {
+    const auto found = by_id_.find(agreed.requests[i]);
+    if (found == by_id_.end() || std::exchange(found->second->last_checked, checks_) == checks_) {
+      throw Error(Status::invalid_argument,
+                  fmt::format("request {} is not staged, or is named twice", agreed.requests[i]));
+    }
+    const Request& request = *found->second;
+    const std::int32_t code = agreed.codes[i];
+    const auto landed = static_cast<std::size_t>(agreed.landed[i]);
+    if (code < Poll::failed || code > Poll::complete || landed > request.leading ||
+        (code == Poll::complete && landed != request.landed.size())) {
+      throw Error(
+          Status::invalid_argument,
+          fmt::format("request {} cannot have code {} with {} items landed: this rank has {} of {}; reduce "
+                      "both lists by MIN",
+                      request.id, code, agreed.landed[i], request.leading, request.landed.size()));
+    }
+  }
+}
+
+// A failure of ours since the poll does not count yet: the other ranks act on what was agreed, and so must
+// we.
+std::vector<RequestBook::Settlement> RequestBook::settle(const Poll& agreed) {
+  check(agreed);
+  std::vector<Settlement> settlements;
+  for (std::size_t i = 0; i < agreed.requests.size(); ++i) {
+    if (agreed.codes[i] == Poll::receiving && agreed.landed[i] == 0) continue;
+    const auto found = by_id_.find(agreed.requests[i]);
+    Request& request = *found->second;
+    Settlement settlement{request.id, request.handed_out, request.handed_out};
+    if (agreed.codes[i] == Poll::failed) {
+      settlement.ending =
+          request.failure.value_or(Outcome{Status::failed, "the request failed on another rank"});
+    } else {
+      request.handed_out = std::max(request.handed_out, static_cast<std::size_t>(agreed.landed[i]));
+      settlement.end_item = request.handed_out;
+      if (agreed.codes[i] == Poll::complete) settlement.ending.emplace();
+    }
+    if (settlement.ending) {
+      in_order_.erase(found->second);
+      by_id_.erase(found);
+    }
+    settlements.push_back(std::move(settlement));
+  }
+  return settlements;
+}
+
+}  // namespace control
+}  // namespace kvferry

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "transport/frames.hpp"
+#include "transport/pipe.hpp"
+
+namespace kvferry {
+
+/// Turns messages and transfers into frames on a pipe. One thread at a time.
+class FrameWriter {
+ public:
+  FrameWriter(Pipe& pipe, StreamHost& host) : pipe_(pipe), host_(host) {}
+
+  /// Empties both. `messages` holds whole frames.
+  void take(wire::Bytes& messages, std::vector<std::shared_ptr<Transfer>>& transfers);
+  /// Lets go of transfers that were stopped, even while the pipe is full.
+  void drop_revoked();
+  /// Writes a slice. True if anything moved. Throws Error.
+  bool pump();
+
+  [[nodiscard]] bool empty() const {
+    return head_.empty() && messages_.empty() && !current_ && waiting_.empty();
+  }
+  void trim_buffers();
+
+ private:
+  void prepare();
+  void begin(std::shared_ptr<Transfer> transfer);
+  std::size_t write();
+  void abort_current();
+
+  Pipe& pipe_;
+  StreamHost& host_;
+  wire::Bytes messages_;
+  std::deque<std::shared_ptr<Transfer>> waiting_;
+
+  wire::Bytes head_;  // Goes out before any more payload.
+  std::size_t head_sent_ = 0;
+  std::shared_ptr<Transfer> current_;
+  Cursor payload_;
+  std::uint64_t unframed_ = 0;  // Bytes of the current transfer that no frame has promised yet.
+  std::size_t frame_left_ = 0;
+};
+
+}  // namespace kvferry

@@ -1,0 +1,71 @@
+// What crosses a pipe: frames, each a header and `length` bytes.
+//
+// A transfer is a `begin`, its `data` frames, and an `end` or an `abort`; a loan is a `begin` alone. A pipe
+// carries one transfer at a time, with messages between its frames.
+#pragma once
+
+#include <cstdint>
+
+#include "kvferry/detail/wire.hpp"
+#include "transport/lane.hpp"
+#include "transport/loans.hpp"
+#include "transport/transfer.hpp"
+
+namespace kvferry {
+
+enum class FrameKind : std::uint32_t {
+  link_message,  ///< Between the two links.
+  user_message,  ///< Between the links' users.
+  begin,         ///< Begin, the destination's Pieces and, for a loan, the source's.
+  data,
+  end,
+  abort,  ///< The writer stopped, and may have filled its last frame with zeroes.
+};
+
+struct FrameHeader {
+  /// Holds both sides of the largest batch. Memory is taken only as the bytes arrive.
+  static constexpr std::uint32_t max_length = 1U << 30U;
+
+  FrameKind kind{};
+  std::uint32_t length = 0;
+};
+
+struct Begin {
+  TransferId transfer = 0;
+  TransferId answers = 0;  ///< The read that this serves. Its destination is then the reader's to know.
+  std::uint64_t bytes = 0;
+  Mark mark{};
+  bool lent = false;  ///< No data follows: the target copies from the source.
+  Loans::Claim claim = 0;
+
+  static auto members(auto& self) {
+    return std::tie(self.transfer, self.answers, self.bytes, self.mark, self.lent, self.claim);
+  }
+};
+
+/// Appends a frame whose body `fill(out)` appends.
+void append_frame(wire::Bytes& out, FrameKind kind, auto fill) {
+  const std::size_t start = out.size();
+  out.resize(start + sizeof(FrameHeader));
+  fill(out);
+  const FrameHeader header{kind, static_cast<std::uint32_t>(out.size() - start - sizeof header)};
+  std::memcpy(&out[start], &header, sizeof header);
+}
+
+/// Frees a buffer that a large batch has grown.
+template <class T>
+void trim(std::vector<T>& buffer) {
+  constexpr std::size_t kept_bytes = 16 << 10;
+  if (buffer.capacity() * sizeof(T) > kept_bytes) buffer.shrink_to_fit();
+}
+
+/// What a lane over a pipe needs from its link.
+class StreamHost : public LaneHost {
+ public:
+  /// May throw Error, which breaks the lane.
+  virtual void on_frame(FrameKind kind, std::span<const std::byte> body) = 0;
+  /// Our open read of that id, or null.
+  virtual std::shared_ptr<Transfer> find_read(TransferId transfer) = 0;
+};
+
+}  // namespace kvferry
