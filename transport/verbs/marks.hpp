@@ -61,7 +61,7 @@ class MarkCollector {
  private:
   struct Partial {
     Arrival arrival;
-    std::uint64_t total;
+    std::uint64_t total = 0;
   };
 
   std::unordered_map<TransferId, Partial> partial_;

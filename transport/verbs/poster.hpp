@@ -48,9 +48,9 @@ class Poster {
 
   struct PostedChain {
     Jobs::iterator job;
-    std::size_t entries;
-    std::uint64_t bytes;
-    bool has_mark;
+    std::size_t entries = 0;
+    std::uint64_t bytes = 0;
+    bool has_mark = false;
   };
   struct SendQueue {
     boost::circular_buffer<PostedChain> chains;
