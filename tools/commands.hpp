@@ -1,0 +1,17 @@
+// The subcommands, each from the file of its name.
+#pragma once
+
+#include "kit/command.hpp"
+
+namespace kvferry::tools {
+
+Command bootstrap_command();
+Command token_command();
+Command send_command();
+Command receive_command();
+/// With the hidden ones that its ranks run.
+std::vector<Command> demo_embeddings_commands();
+Command bench_write_command();
+Command bench_rooms_command();
+
+}  // namespace kvferry::tools

@@ -1,0 +1,294 @@
+// The parent starts the other processes, and stands in for the prefill ranks' all-reduce.
+#include <algorithm>
+#include <deque>
+#include <memory>
+
+#include "commands.hpp"
+#include "kit/item.hpp"
+#include "kit/memory.hpp"
+#include "kit/options.hpp"
+#include "kit/process.hpp"
+#include "kit/report.hpp"
+#include "kvferry/kvferry.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+constexpr RequestId request_id = 1;
+
+struct DemoOptions {
+  RunOptions run{};
+  Shape shape{};
+  std::uint32_t items = 0;
+  std::uint32_t tp_size = 0;
+  std::optional<std::string> input;
+};
+
+Flags job_flags(DemoOptions& options) {
+  return joined(shape_flags(options.shape, Shape{1024, 3584, DType::bfloat16}),
+                {{"--items", "K", "Items (images) in the request (default: 4, or 1 with --input)",
+                  into(options.items, between(1U, 4096U))},
+                 {"--tp", "N", "Prefill ranks", into(options.tp_size, between(1U, 64U)), "2"},
+                 {"--input", "FILE", "Send this safetensors file instead of generated rows",
+                  into(options.input, std::identity())}});
+}
+
+// What is sent, which every process can work out for itself. Item `i` goes through room `i`.
+class Request {
+ public:
+  explicit Request(const DemoOptions& options) : layout{options.shape}, items(options.items) {
+    if (options.input) layout = file_.emplace(*options.input).layout();
+    if (items == 0) items = file_ ? 1 : 4;
+  }
+
+  void read(std::uint32_t item, std::uint64_t offset, std::span<std::byte> bytes) const {
+    file_ ? file_->read(offset, bytes) : fill_pattern(bytes, item, offset);
+  }
+
+  [[nodiscard]] bool matches(std::uint32_t item, std::uint64_t offset,
+                             std::span<const std::byte> bytes) const {
+    std::vector<std::byte> expected(bytes.size());
+    read(item, offset, expected);
+    return std::ranges::equal(bytes, expected);
+  }
+
+  ItemLayout layout;
+  std::uint32_t items;
+
+ private:
+  std::optional<ItemFile> file_;
+};
+
+Message poll_message(const Poll& poll) {
+  return {"poll", {{"code", poll.codes.at(0)}, {"landed", poll.landed.at(0)}}};
+}
+
+Poll poll_in(const Message& message) {
+  message.expect("poll");
+  return {{request_id},
+          {static_cast<std::int32_t>(message.at("code"))},
+          {static_cast<std::int32_t>(message.at("landed"))}};
+}
+
+void encode_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
+  const Request request(options);
+  const std::uint64_t item_bytes = request.layout.bytes();
+  Engine engine(engine_config(options.run, deadline));
+  const Pool source(engine, Memory::allocated, item_bytes * request.items, "embeddings");
+  EmbeddingSender sender(engine, {.bootstrap = parent.receive("start").text});
+  for (std::uint32_t item = 0; item < request.items; ++item) {
+    request.read(item, 0, source.bytes().subspan(item * item_bytes, item_bytes));
+    if (!sender.begin(item)) throw Error(Status::duplicate, "a room is already taken");
+  }
+  parent.send({"ready"});
+  parent.receive("go");
+
+  Message timings{"sent"};
+  for (std::uint32_t item = 0; item < request.items; ++item) {
+    const Clock::time_point start = Clock::now();
+    sender.send(request.layout.chunk(item, source.region(), item * item_bytes));
+    while (!sender.wait(deadline.with_grace().remaining())) deadline.with_grace().check("sending");
+    timings.numbers[std::to_string(item)] = std::chrono::nanoseconds(Clock::now() - start).count();
+    for (const Concluded& room : sender.concluded()) require_landed(room.outcome);
+  }
+  parent.send(timings);
+  parent.receive("done");
+}
+
+std::vector<LandedItem> settle_with_other_ranks(EmbeddingReceiver& receiver, Channel& parent) {
+  std::vector<LandedItem> landed;
+  for (;;) {
+    const Poll mine = receiver.poll();
+    parent.send(poll_message(mine));
+    const Poll agreed = poll_in(parent.receive());
+    const Settled settled = receiver.settle(agreed);
+    landed.insert(landed.end(), settled.items.begin(), settled.items.end());
+    if (!settled.ended.empty()) {
+      require_landed(settled.ended.front().outcome);
+      return landed;
+    }
+    // A rank that is ahead waits in the reduction instead.
+    if (mine.landed == agreed.landed) receiver.wait(std::chrono::milliseconds(100));
+  }
+}
+
+void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
+  const Request request(options);
+  const auto& [shape, levels] = request.layout;
+  const Message start = parent.receive("start");
+  const auto rank = static_cast<std::uint32_t>(start.at("rank"));
+  const Shard shard = shard_of(shape.rows, options.tp_size, rank);
+  const std::uint64_t bytes = shard.count * shape.row_bytes();
+  const std::uint64_t slot_bytes = std::max(bytes, shape.row_bytes());
+
+  Engine engine(engine_config(options.run, deadline));
+  const Pool pool(engine, Memory::ordinary, slot_bytes * request.items, "slots");
+  std::optional<Pool> deep_pool;
+  EmbeddingReceiverConfig config{.pool = {pool.region(), slot_bytes},
+                                 .hidden = shape.hidden,
+                                 .dtype = shape.dtype,
+                                 .tp_size = options.tp_size,
+                                 .tp_rank = rank};
+  if (levels > 0) {
+    deep_pool.emplace(engine, Memory::ordinary, slot_bytes * levels * request.items, "deepstack slots");
+    config.deepstack_pool = SlotPool{deep_pool->region(), slot_bytes * levels};
+  }
+  EmbeddingReceiver receiver(engine, config);
+  std::vector<EmbeddingItem> items(request.items);
+  for (std::uint32_t item = 0; item < request.items; ++item)
+    items[item] = {item, start.text, item, shape.rows};
+  receiver.stage(request_id, items);
+  parent.send({"ready"});
+
+  const std::uint64_t offset = shard.start * shape.row_bytes();
+  for (const LandedItem& item : settle_with_other_ranks(receiver, parent)) {
+    const std::uint64_t place = item.slot.value_or(0) * slot_bytes;
+    bool correct = Shard{item.row_start, item.row_count} == shard &&
+                   request.matches(item.index, offset, pool.bytes().subspan(place, bytes));
+    if (deep_pool) {
+      correct &= request.matches(item.index, shape.bytes() + offset * levels,
+                                 deep_pool->bytes().subspan(place * levels, bytes * levels));
+    }
+    parent.send({"landed",
+                 {{"item", item.index},
+                  {"row_start", item.row_start},
+                  {"row_count", item.row_count},
+                  {"correct", correct}},
+                 std::string(to_string(item.transport))});
+  }
+  receiver.release(receiver.awaiting_release());
+  parent.receive("done");
+}
+
+// Reduces the ranks' polls until the request has ended. Returns the encode rank's timings.
+Message reduce_polls(Child& encoder, std::deque<Child>& ranks, std::uint32_t items,
+                     const Deadline& deadline) {
+  Progress progress;
+  std::optional<Message> timings;
+  for (std::int32_t code = Poll::receiving; code == Poll::receiving;) {
+    deadline.with_grace().check("waiting for the rows to land");
+    if (!timings && encoder.has_news()) timings = encoder.receive("sent");
+    std::optional<Poll> agreed;
+    for (Child& rank : ranks) {
+      const Poll poll = poll_in(rank.receive());
+      agreed = agree(poll, agreed.value_or(poll));
+    }
+    for (Child& rank : ranks) rank.send(poll_message(*agreed));
+    progress.show(fmt::format("{} of {} items have landed", agreed->landed.front(), items));
+    code = agreed->codes.front();
+  }
+  return timings ? *timings : encoder.receive("sent");
+}
+
+struct Findings {
+  std::vector<Record> shards;
+  std::uint64_t bytes = 0;
+  double seconds = 0;
+  std::string transport;
+  bool verified = true;
+};
+
+Findings gather(const Request& request, std::deque<Child>& ranks, const Message& timings) {
+  const auto& [shape, levels] = request.layout;
+  Findings findings;
+  for (std::uint64_t item = 0; item < request.items; ++item) {
+    const double seconds = seconds_in(std::chrono::nanoseconds(timings.at(std::to_string(item))));
+    findings.seconds += seconds;
+    for (std::uint64_t rank = 0; rank < ranks.size(); ++rank) {
+      const Message landed = ranks[rank].receive("landed");
+      const std::uint64_t bytes = landed.at("row_count") * shape.row_bytes() * (1 + levels);
+      const bool correct = landed.at("correct") != 0 && landed.at("item") == item;
+      findings.bytes += bytes;
+      findings.verified &= correct;
+      if (rank == 0) findings.transport = landed.text;
+      findings.shards.push_back({{"item", "item", item},
+                                 {"rank", "prefill rank", rank},
+                                 {"row_start", "first row", landed.at("row_start")},
+                                 {"row_count", "rows", landed.at("row_count")},
+                                 {"bytes", "size", Bytes{bytes}},
+                                 {"transport", "transport", landed.text},
+                                 {"item_seconds", "item's time", Seconds{seconds}},
+                                 {"verified", "correct", correct}});
+    }
+  }
+  return findings;
+}
+
+void run(const DemoOptions& options, const Given& given) {
+  const Deadline deadline(options.run.timeout);
+  for (const char* flag : {"--rows", "--hidden", "--dtype"}) {
+    if (options.input && given.contains(flag)) throw bad_input("{} and --input exclude each other", flag);
+  }
+  const Request request(options);
+  const auto& [shape, levels] = request.layout;
+  // The source and the slots, and a copy of one item to compare with.
+  require_memory("the demo's pools", {shape.bytes(), 1 + levels, 2 * request.items + 1});
+
+  DemoOptions unused;
+  const auto arguments_of = [&](const std::string& role) {
+    return joined(joined({"demo", role}, repeated(job_flags(unused), given)),
+                  child_arguments(options.run, given, deadline));
+  };
+  Child server("the bootstrap server", {"bootstrap", "--listen", "127.0.0.1:0"}, deadline);
+  const std::string url = server.read_line();
+  Child encoder("the encode rank", arguments_of("encode-rank"), deadline);
+  encoder.send({"start", {}, url});
+  encoder.receive("ready");
+  std::deque<Child> ranks;
+  for (std::uint32_t rank = 0; rank < options.tp_size; ++rank) {
+    ranks.emplace_back(fmt::format("prefill rank {}", rank), arguments_of("prefill-rank"), deadline);
+    ranks.back().send({"start", {{"rank", rank}}, url});
+  }
+  for (Child& rank : ranks) rank.receive("ready");
+  encoder.send({"go"});
+
+  const Findings findings = gather(request, ranks, reduce_polls(encoder, ranks, request.items, deadline));
+  for (Child& rank : ranks) rank.send({"done"});
+  encoder.send({"done"});
+  for (Child& rank : ranks) rank.finish();
+  encoder.finish();
+  server.interrupt();
+  server.finish();
+
+  const Record summary = {{"items", "items", std::uint64_t{request.items}},
+                          {"rows", "rows in each", shape.rows},
+                          {"hidden", "hidden", std::uint64_t{shape.hidden}},
+                          {"dtype", "dtype", std::string(to_string(shape.dtype))},
+                          {"deepstack_levels", "deepstack levels", std::uint64_t{levels}},
+                          {"tp", "prefill ranks", std::uint64_t{options.tp_size}},
+                          {"transport", "transport", findings.transport},
+                          {"bytes", "moved", Bytes{findings.bytes}},
+                          {"seconds", "time, with connecting", Seconds{findings.seconds}},
+                          {"bytes_per_second", "rate", rate_of(findings.bytes, findings.seconds)}};
+  print_verified({summary, "shards", findings.shards}, findings.verified, options.run.json);
+}
+
+Flags demo_flags(DemoOptions& options) { return joined(job_flags(options), run_flags(options.run, "120")); }
+
+Command rank_command(const std::string& name, void (*work)(const DemoOptions&, const Deadline&, Channel&)) {
+  const auto options = std::make_shared<DemoOptions>();
+  const auto run_rank = [options, work](const Given&) {
+    const Deadline deadline(options->run.timeout);
+    work_for_parent(deadline, [&](Channel& parent) { work(*options, deadline, parent); });
+  };
+  return {.name = name, .summary = "", .flags = demo_flags(*options), .run = run_rank};
+}
+
+}  // namespace
+
+std::vector<Command> demo_embeddings_commands() {
+  const auto options = std::make_shared<DemoOptions>();
+  const Command demo = {
+      .name = "embeddings",
+      .summary = "Hand embedding rows from an encode rank to prefill ranks",
+      .details =
+          "It starts a bootstrap server, an encode rank and the prefill ranks as processes, and shows\n"
+          "which rank got which rows. Items go one after another, so the first pays for connecting.\n\n"
+          "Example: kvferry demo embeddings --tp 4 --input examples/dinov2-small.safetensors",
+      .flags = demo_flags(*options),
+      .run = [options](const Given& given) { run(*options, given); },
+  };
+  return {demo, rank_command("encode-rank", encode_rank), rank_command("prefill-rank", prefill_rank)};
+}
+
+}  // namespace kvferry::tools
