@@ -74,7 +74,6 @@ void ReceivingRooms::end(WindowId window, const Outcome& outcome, bool safe, Clo
   Room& room = rooms_.at(window);
   if (room.asked()) actions_.emplace_back(CloseWindow{window});
   room.phase = Phase::draining;
-  room.failure = outcome;
   room.deadline = now + deadlines_.fence;
   owner_.on_ended(window, outcome, room.meeting ? room.meeting->transport : Transport::automatic, now);
   if (safe) leave(window, true, now);
@@ -121,7 +120,8 @@ std::optional<Outcome> ReceivingRooms::on_arrival(LinkId link, const Mark& mark,
   if (found == rooms_.end() || !found->second.asked() || found->second.meeting->link != link)
     return std::nullopt;
   Room& room = found->second;
-  if (room.phase == Phase::draining) return room.failure;
+  if (room.phase == Phase::draining) return std::nullopt;
+  if (placement.status == Status::cancelled) return placement;  // The sender ends the room, and knows why.
   try {
     if (!placement.landed()) throw Error(placement);
     if (!count_chunk(room, mark, bytes)) return Outcome();

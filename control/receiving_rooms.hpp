@@ -59,7 +59,8 @@ class ReceivingRooms {
   /// The bootstrap server says that the room has ended.
   void on_over(WindowId window, const Outcome& outcome, Clock::time_point now);
   void on(LinkId link, const Message& message, Clock::time_point now);
-  /// A write has been placed, or refused. Gives what its sender is told, or nothing for an unknown window.
+  /// A write has been placed, or refused. Gives what its sender is told, or nothing for a room that is not
+  /// open.
   std::optional<Outcome> on_arrival(LinkId link, const Mark& mark, std::uint64_t bytes,
                                     const Outcome& placement, Clock::time_point now);
   void on_link_closed(LinkId link, const Outcome& cause, bool fenced, Clock::time_point now);
@@ -84,7 +85,6 @@ class ReceivingRooms {
     std::vector<bool> chunks_in{};
     std::uint32_t chunk_count = 0;
     std::optional<std::string> last_note{};
-    Outcome failure{};
 
     [[nodiscard]] bool asked() const { return meeting && grant; }
   };

@@ -71,15 +71,15 @@ void EngineCore::on_message(Link& link, std::span<const std::byte> bytes) {
   }
 }
 
-Outcome EngineCore::on_arrival(Link& link, const Arrival& arrival) {
+std::optional<Outcome> EngineCore::on_arrival(Link& link, const Arrival& arrival) {
   if (arrival.mark.window == no_window) {
     return arrival.outcome.landed() ? notify({link.peer(), arrival.mark.note}) : arrival.outcome;
   }
   const auto all = sides();
   for (const auto& side : *all) {
-    if (std::optional<Outcome> answer = side->on_arrival(link, arrival)) return std::move(*answer);
+    if (std::optional<Outcome> answer = side->on_arrival(link, arrival)) return answer;
   }
-  return grant_withdrawn();
+  return std::nullopt;  // The room has ended, and its Stop, which has the reason, ends the write.
 }
 
 void EngineCore::on_closed(Link& link, const Outcome& cause, bool fenced) {

@@ -36,7 +36,7 @@ class EngineCore final : private LinkUser {
   using Sides = std::vector<std::shared_ptr<RoomSide>>;
 
   void on_message(Link& link, std::span<const std::byte> bytes) override;
-  Outcome on_arrival(Link& link, const Arrival& arrival) override;
+  std::optional<Outcome> on_arrival(Link& link, const Arrival& arrival) override;
   void on_closed(Link& link, const Outcome& cause, bool fenced) override;
   Outcome notify(Notification notification);
   std::shared_ptr<const Sides> sides();

@@ -253,8 +253,9 @@ void Link::on_arrival(Arrival arrival) {
     context_.counters.refused_transfers.add();
     log::warning("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
-  tell(Answer{arrival.transfer, arrival.mark.matters() ? context_.user.on_arrival(*this, arrival)
-                                                       : std::move(arrival.outcome)});
+  std::optional<Outcome> answer =
+      arrival.mark.matters() ? context_.user.on_arrival(*this, arrival) : std::move(arrival.outcome);
+  if (answer) tell(Answer{arrival.transfer, std::move(*answer)});
 }
 
 void Link::on_frame(FrameKind kind, std::span<const std::byte> body) {

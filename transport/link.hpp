@@ -28,8 +28,8 @@ class LinkUser {
 
   /// May throw Error, which closes the link.
   virtual void on_message(Link& link, std::span<const std::byte> message) = 0;
-  /// A write whose mark matters has landed or was refused. The result is what its writer is told.
-  virtual Outcome on_arrival(Link& link, const Arrival& arrival) = 0;
+  /// A write whose mark matters has landed or was refused. The result, if any, is what its writer is told.
+  virtual std::optional<Outcome> on_arrival(Link& link, const Arrival& arrival) = 0;
   /// The last call for a link that was open. `fenced` says that nothing from it can still land.
   virtual void on_closed(Link& link, const Outcome& cause, bool fenced) = 0;
 };

@@ -8,8 +8,6 @@
 
 namespace kvferry {
 
-Outcome grant_withdrawn() { return {Status::cancelled, "the receiver has taken its grant back"}; }
-
 Access::Access(Registry& registry, const Pieces& pieces, WindowId window, LinkId link)
     : registry_(registry), pieces_(pieces), window_(window), measure_(measure(pieces)) {
   bases_.reserve(pieces.fields.size());
@@ -103,7 +101,7 @@ void Registry::admit(Access& access, LinkId link) {
   if (access.window_ != no_window) {
     const auto found = windows_.find(access.window_);
     if (found == windows_.end() || found->second.link != link) {
-      throw Error(grant_withdrawn());
+      throw Error(Status::cancelled, "the receiver has taken its grant back");
     }
     window = &found->second;
   }

@@ -36,9 +36,6 @@ struct RegionRecord {
   std::unique_ptr<FabricKeys> keys{};  ///< Null without a fabric.
 };
 
-/// How a write ends whose window is not, or no longer, open.
-Outcome grant_withdrawn();
-
 class Registry;
 
 /// Permission for one side of one batch to touch memory, until a region or the window that it uses closes.

@@ -1,0 +1,1 @@
+kvferry_test(support SOURCES support_test.cpp LIBRARIES kvferry_support)
