@@ -119,7 +119,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   const auto rank = static_cast<std::uint32_t>(start.at("rank"));
   const Shard shard = shard_of(shape.rows, options.tp_size, rank);
   const std::uint64_t bytes = shard.count * shape.row_bytes();
-  const std::uint64_t slot_bytes = std::max(bytes, shape.row_bytes());
+  const std::uint64_t slot_bytes = shard_of(shape.rows, options.tp_size, 0).count * shape.row_bytes();
 
   Engine engine(engine_config(options.run, deadline));
   const Pool pool(engine, Memory::ordinary, slot_bytes * request.items, "slots");

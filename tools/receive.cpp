@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <memory>
 
 #include "commands.hpp"
@@ -72,8 +71,8 @@ void run(const ReceiveOptions& options) {
     throw bad_input("--tp-rank {} must be below --tp-size {}", options.tp_rank, options.tp_size);
   }
   const Shape& shape = options.shape;
-  const std::uint64_t slot_rows =
-      std::max<std::uint64_t>(shard_of(shape.rows, options.tp_size, options.tp_rank).count, 1);
+  // Every rank's slot must hold the largest shard, which is the first.
+  const std::uint64_t slot_rows = shard_of(shape.rows, options.tp_size, 0).count;
   require_memory("this rank's rows", {slot_rows, shape.row_bytes(), 1 + options.levels.value_or(0)});
   const SafetensorsWriter out(options.out);
 
