@@ -87,8 +87,10 @@ RegionId Hub::add_region(std::span<std::byte> bytes, std::string name, int share
 }
 
 void Hub::remove_region(RegionId region) {
-  registry_.remove(region);
+  const Registry::Removed removed = registry_.remove(region);
   for (const auto& link : links()) link->on_region_removed(region);
+  // Dropping the keys stops the NIC for certain, but breaks a link that still has work posted with them.
+  registry_.wait_until_unpinned(region, deadline_after(config_.deadlines.fence));
 }
 
 std::shared_ptr<Link> Hub::add_link(const std::string& key, std::string peer) {

@@ -167,6 +167,7 @@ void Link::route_direct(std::shared_ptr<Transfer> transfer, bool asked) {
   } catch (const Error& error) {
     return on_ended(id, error.outcome());
   }
+  transfer->local().pin();
   direct_->submit(std::move(transfer));
 }
 
@@ -244,6 +245,7 @@ void Link::on_region_removed(RegionId region) {
     lane->with_pipe(
         [&](Pipe& pipe) { known = (pipe.loans() != nullptr && pipe.loans()->forget_ours(region)) || known; });
   }
+  if (direct_) context_.reactor.wake(*direct_);
   if (known) tell(RegionGone{region});
 }
 

@@ -46,6 +46,10 @@ void Access::withdraw() {
   claim_.reset();
 }
 
+bool Access::uses(RegionId region) const {
+  return std::ranges::count(measure_.extents, region, &Extent::region) > 0;
+}
+
 // Ids start at random, so that one from an earlier incarnation names nothing here.
 Registry::Registry() : last_region_(random_number() >> 1U) {}
 
@@ -56,13 +60,18 @@ RegionId Registry::add(RegionRecord record) {
   return id;
 }
 
-void Registry::remove(RegionId region) {
-  decltype(regions_)::node_type removed;  // Outlives the lock, because a NIC is slow to drop its keys.
+Registry::Removed Registry::remove(RegionId region) {
   const std::lock_guard lock(mutex_);
-  removed = regions_.extract(region);
   for (Access* access : accesses_) {
-    if (std::ranges::count(access->measure_.extents, region, &Extent::region) > 0) access->revoke();
+    if (access->uses(region)) access->revoke();
   }
+  return regions_.extract(region);
+}
+
+bool Registry::wait_until_unpinned(RegionId region, Clock::time_point deadline) {
+  const auto pins = [&](const Access* access) { return access->pinned_ && access->uses(region); };
+  std::unique_lock lock(mutex_);
+  return unpinned_.wait_until(lock, deadline, [&] { return std::ranges::none_of(accesses_, pins); });
 }
 
 std::vector<RegionFacts> Registry::describe(std::span<const RegionId> regions) const {
@@ -127,6 +136,7 @@ void Registry::dismiss(Access& access) {
   accesses_.back()->place_ = access.place_;
   accesses_[access.place_] = accesses_.back();
   accesses_.pop_back();
+  if (access.pinned_ && access.revoked_) unpinned_.notify_all();
 }
 
 }  // namespace kvferry

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -60,6 +61,9 @@ class Access {
   /// which tells that peer that what it read no longer counts. Call it while entered.
   void lend(std::shared_ptr<std::atomic<std::uint64_t>> claim, std::uint64_t offer);
 
+  /// A NIC is going to use the memory, also between slices, until this is destroyed.
+  void pin() { pinned_ = true; }
+
   [[nodiscard]] const Pieces& pieces() const { return pieces_; }
   [[nodiscard]] std::uint64_t bytes() const { return measure_.bytes; }
   [[nodiscard]] std::uint64_t piece_count() const { return measure_.pieces; }
@@ -69,6 +73,7 @@ class Access {
  private:
   friend class Registry;
   void withdraw();
+  [[nodiscard]] bool uses(RegionId region) const;
 
   Registry& registry_;
   const Pieces& pieces_;
@@ -80,6 +85,7 @@ class Access {
 
   std::mutex slice_;
   std::atomic<bool> revoked_ = false;
+  std::atomic<bool> pinned_ = false;
   std::shared_ptr<std::atomic<std::uint64_t>> claim_;
   std::uint64_t offer_ = 0;
 };
@@ -97,12 +103,16 @@ struct RegionFacts {
 
 class Registry {
  public:
+  using Removed = std::unordered_map<RegionId, RegionRecord>::node_type;
+
   Registry();
 
   /// Gives the record its id.
   RegionId add(RegionRecord record);
-  /// Returns once nothing touches the memory any more.
-  void remove(RegionId region);
+  /// Revokes every access to the region. A NIC may use it for as long as the record lives.
+  Removed remove(RegionId region);
+  /// Waits until no pinned access to a removed region is left. False at the deadline.
+  bool wait_until_unpinned(RegionId region, Clock::time_point deadline);
   /// Those of `regions` that exist, or all of them for an empty list. Oldest first.
   [[nodiscard]] std::vector<RegionFacts> describe(std::span<const RegionId> regions) const;
 
@@ -130,6 +140,7 @@ class Registry {
   std::unordered_map<RegionId, RegionRecord> regions_;
   std::unordered_map<WindowId, Window> windows_;
   std::vector<Access*> accesses_;
+  std::condition_variable unpinned_;
 };
 
 }  // namespace kvferry

@@ -182,6 +182,7 @@ TEST_CASE("closing an engine ends its transfers to a paused peer", "[transports]
   std::vector<Completion> open;
   while (open.size() < 100)
     open.push_back(peer.start_write(batch, {.notification = "needs the target's word"}));
+  const Buffer outlives_the_engine = std::move(ours->buffer);
   ours.reset();
   for (const Completion& write : open) CHECK(ended_as(write.poll().value(), Status::cancelled));
   CHECK_FALSE(peer.write(batch).landed());

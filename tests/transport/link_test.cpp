@@ -88,7 +88,8 @@ struct Pair {
         [&] { return !far.hub.links().empty() && far.hub.links()[0]->transport() == config.transport; }));
     back = far.hub.links()[0];
   }
-  explicit Pair(Transport transport) : Pair(EngineConfig{.transport = transport}) {}
+  explicit Pair(Transport transport)
+      : Pair(EngineConfig{.transport = transport, .deadlines = {.fence = patience}}) {}
 
   std::future<Outcome> start(const Batch& batch, Direction direction = Direction::write, Mark mark = {}) {
     far.synchronise();
@@ -282,6 +283,7 @@ TEST_CASE("memory that is unregistered during a transfer is never touched again"
     const bool landed = written.get().landed();
     pair.far.synchronise();
     CHECK((!landed || holds(theirs.bytes, 8)));
+    CHECK_FALSE(pair.link->closing());
   }
 }
 
