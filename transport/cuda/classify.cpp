@@ -39,25 +39,21 @@ void add_block(MemoryFacts& facts, std::uint64_t address) {
   if (attribute<unsigned>(address, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) != CU_MEMORYTYPE_DEVICE ||
       attribute<int>(address, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) != facts.gpu->ordinal ||
       driver().cuMemGetAddressRange(&base, &size, address) != CUDA_SUCCESS) {
-    throw Error(
-        Status::invalid_argument,
-        fmt::format("the range starts on GPU {}, which has no memory at {:#x}", facts.gpu->ordinal, address));
+    throw Error(Status::invalid_argument,
+                fmt::format("the range starts on GPU {}, which has no accessible memory at {:#x}",
+                            facts.gpu->ordinal, address));
   }
   facts.blocks.push_back({base, size, attribute<std::uint64_t>(address, CU_POINTER_ATTRIBUTE_BUFFER_ID)});
 
   CUmemGenericAllocationHandle handle = 0;
-  CUmemAllocationProp made{};
-  if (facts.vmm && driver().cuMemRetainAllocationHandle(&handle, pointer_to(address)) == CUDA_SUCCESS) {
-    const CUresult result = driver().cuMemGetAllocationPropertiesFromHandle(&made, handle);
-    driver().cuMemRelease(handle);
-    check(result, "ask the CUDA driver about a VMM chunk");
-  } else {
-    facts.vmm = false;
-  }
-  if ((made.requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) == 0) {
+  facts.vmm = facts.vmm && driver().cuMemRetainAllocationHandle(&handle, pointer_to(address)) == CUDA_SUCCESS;
+  if (facts.vmm) driver().cuMemRelease(handle);
+  const auto allowed =
+      facts.vmm ? attribute<unsigned>(address, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES) : 0;
+  if ((allowed & CU_MEM_HANDLE_TYPE_FABRIC) == 0) {
     std::erase(facts.handle_kinds, HandleKind::fabric);
   }
-  if ((made.requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) == 0) {
+  if ((allowed & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) == 0) {
     std::erase(facts.handle_kinds, HandleKind::posix_descriptor);
   }
 }

@@ -24,7 +24,7 @@ struct MemoryFacts {
   const Gpu* gpu = nullptr;
   std::vector<Block> blocks{};  ///< Those that the range touches, in order and without gaps.
   bool vmm = false;
-  /// What all the blocks were made to allow, the furthest-reaching first. None for a stream-ordered pool.
+  /// What all the blocks were made to allow, the furthest-reaching first. None for pools and imports.
   std::vector<HandleKind> handle_kinds{};
 };
 

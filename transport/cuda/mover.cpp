@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t least_slot_bytes = 64 << 10;
 constexpr std::uint64_t block_bytes = kernel::block_threads * kernel::thread_bytes;
 constexpr std::uint64_t most_blocks = 1 << 30;
-constexpr std::uint64_t most_blocks_to_host = 32;
+constexpr std::uint64_t most_blocks_to_host = 32;  // Enough to fill PCIe 5 x16: see docs/gpu.md.
 
 kernel::Side side_of(Flat flat, Range range) { return {.origin = flat.address - range.begin}; }
 

@@ -20,7 +20,7 @@ std::string_view why_not(const MemoryFacts& facts, HandleKind kind) {
   if (!facts.vmm) return "FABRIC handles and descriptors need VMM memory, such as expandable segments";
   if (kind == HandleKind::fabric)
     return "it was allocated without FABRIC handles, which need an IMEX channel";
-  return "it was allocated without POSIX descriptors as a handle type";
+  return "it was imported, or allocated without POSIX descriptors as a handle type";
 }
 
 void export_chunk(const Block& block, CUmemAllocationHandleType type, void* shareable) {

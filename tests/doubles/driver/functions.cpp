@@ -88,7 +88,6 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
       AT(cuMemFreeHost, 2000),
       AT(cuMemGetAddressRange, 3020),
       AT(cuMemGetAllocationGranularity, 10020),
-      AT(cuMemGetAllocationPropertiesFromHandle, 10020),
       AT(cuMemHostAlloc, 2020),
       AT(cuMemHostGetDevicePointer, 3020),
       AT(cuMemImportFromShareableHandle, 10020),

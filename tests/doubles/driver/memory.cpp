@@ -105,6 +105,8 @@ void answer(void* place, CUpointer_attribute attribute, const Mapping* mapping) 
       return put(place, is(Kind::managed));
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
       return put(place, is(Kind::legacy));
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return put(place, mapping != nullptr ? mapping->allocation->exportable_types() : 0);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
       return put(place, range.first);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
@@ -126,14 +128,14 @@ Allocation::Allocation(const Ticket& ticket, int file, bool announced)
     : ticket_(ticket),
       bytes_(static_cast<std::byte*>(mmap(nullptr, ticket.size, PROT_READ | PROT_WRITE, MAP_SHARED, file,
                                           static_cast<off_t>(ticket.offset)))),
-      shared_(file != own_file()) {
+      imported_(file != own_file()) {
   const flock lock = lock_of(ticket, F_RDLCK);
   if (bytes_ == MAP_FAILED || (announced && fcntl(file, F_OFD_SETLK, &lock) != 0))
     misuse("cannot map memory");
 }
 
 Allocation::~Allocation() {
-  if (!shared_) madvise(bytes_, ticket_.size, MADV_REMOVE);
+  if (!imported_ && !shared_) madvise(bytes_, ticket_.size, MADV_REMOVE);
   munmap(bytes_, ticket_.size);
 }
 
@@ -222,7 +224,9 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr 
   RETURN_IF_FAILED(in_context());
   const std::lock_guard lock(space.mutex);
   const Mapping* const mapping = space.find(address);
-  if (mapping == nullptr) return CUDA_ERROR_NOT_FOUND;
+  if (mapping == nullptr || (mapping->kind == Kind::vmm && (mapping->readers >> current_gpu() & 1U) == 0)) {
+    return CUDA_ERROR_NOT_FOUND;
+  }
   *base = mapping->address;
   *size = mapping->size();
   return CUDA_SUCCESS;

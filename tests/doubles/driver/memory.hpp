@@ -42,6 +42,7 @@ class Allocation {
 
   [[nodiscard]] const Ticket& ticket() const { return ticket_; }
   [[nodiscard]] std::byte* bytes() const { return bytes_; }
+  [[nodiscard]] unsigned exportable_types() const { return imported_ ? 0 : ticket_.handle_types; }
   /// From now on its bytes outlive it.
   const Ticket& share();
   [[nodiscard]] bool open_elsewhere() const;
@@ -49,6 +50,7 @@ class Allocation {
  private:
   Ticket ticket_;
   std::byte* bytes_;
+  bool imported_;
   bool shared_ = false;
 };
 

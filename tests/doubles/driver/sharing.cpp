@@ -149,24 +149,13 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
-                                                CUmemGenericAllocationHandle handle) {
-  const std::lock_guard lock(space.mutex);
-  const Ticket& ticket = reference_of(handle)->second.allocation->ticket();
-  *properties = {};
-  properties->type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties->requestedHandleTypes = static_cast<CUmemAllocationHandleType>(ticket.handle_types);
-  properties->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  properties->location.id = ticket.gpu;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long /*flags*/) {
   RETURN_IF_FAILED(in_context());
   const std::lock_guard lock(space.mutex);
-  const Ticket& ticket = reference_of(handle)->second.allocation->share();
-  if ((ticket.handle_types & type) == 0) return CUDA_ERROR_INVALID_VALUE;
+  Allocation& allocation = *reference_of(handle)->second.allocation;
+  if ((allocation.exportable_types() & type) == 0) return CUDA_ERROR_INVALID_VALUE;
+  const Ticket& ticket = allocation.share();
   if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
     std::memcpy(shareable, &ticket, sizeof ticket);
     return CUDA_SUCCESS;

@@ -185,6 +185,16 @@ TEST_CASE("an export of the wrong kind names the cause") {
   CHECK(mentions(thrown_by([&] { GpuExport(vmm.bytes(), HandleKind::legacy_ipc); }).reason, "cudaMalloc"));
 }
 
+TEST_CASE("imported memory cannot be exported again") {
+  const GpuMemory memory = numbered_chunks(1);
+  const cuda::Export offer(memory.bytes(), HandleKind::posix_descriptor);
+  cuda::Import pending(gpu(), offer.description());
+  pending.add(offer.descriptor(0).get());
+  const GpuMemory imported = pending.finish();
+  CHECK(fetch(imported.bytes().first(8)) == Bytes(8, 1));
+  CHECK(handle_kinds(imported.bytes()).empty());
+}
+
 TEST_CASE("an allocation that does not fit fails cleanly") {
   CHECK(thrown_by([] { allocate_gpu_memory(0, 0); }).status == Status::invalid_argument);
   CHECK(mentions(thrown_by([] { allocate_gpu_memory(0, std::size_t{400} << 30U); }).reason, "out of memory"));
