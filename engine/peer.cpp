@@ -38,12 +38,13 @@ std::shared_ptr<State> start(const std::shared_ptr<EngineCore>& core, const std:
   } else if (batch.local().groups.empty() && options.notification.empty()) {
     state->finish({});
   } else {
+    Mark mark{.note = options.notification};
     hub.link_to(address)->submit(
         {.direction = direction,
          .local = &batch.local(),
          .remote = &batch.remote(),
          .owner = std::move(owner),
-         .mark = {.note = options.notification},
+         .mark = std::move(mark),
          .deadline = deadline_after(options.timeout.value_or(hub.config().deadlines.transfer)),
          .done = [state](Outcome outcome) { state->finish(std::move(outcome)); }});
   }

@@ -192,7 +192,7 @@ class Connector::Impl {
       throw Error(Status::unavailable, fmt::format("no transport works ({})", tried));
     }
     if (connection.transport == Transport::tcp && context_.config.transport == Transport::automatic &&
-        !std::exchange(warned_of_tcp_, true)) {
+        peer.at("transports").size() > 1 && !std::exchange(warned_of_tcp_, true)) {
       log::warning("using tcp for {} ({})", address.text(), tried);
     }
     Json open = step("open");

@@ -12,7 +12,6 @@ namespace kvferry {
 namespace {
 
 [[noreturn]] void throw_wraps() { throw Error(Status::out_of_bounds, "an offset or length wraps past 2^64"); }
-[[noreturn]] void throw_malformed() { throw Error(Status::out_of_bounds, "the batch is malformed"); }
 
 std::uint64_t plus(std::uint64_t a, std::uint64_t b) {
   if (__builtin_add_overflow(a, b, &a)) throw_wraps();
@@ -26,7 +25,7 @@ std::uint64_t times(std::uint64_t a, std::uint64_t b) {
 
 template <class T>
 std::span<const T> take(std::span<const T>& rest, std::size_t count) {
-  if (count > rest.size()) throw_malformed();
+  if (count > rest.size()) throw_malformed_batch();
   const std::span<const T> taken = rest.first(count);
   rest = rest.subspan(count);
   return taken;
@@ -36,7 +35,7 @@ void add_spans(Measure& total, RegionId region, std::span<const Pieces::Span> sp
   Extent extent{region, std::numeric_limits<std::uint64_t>::max(), 0};
   std::uint64_t bytes = total.bytes;
   for (const Pieces::Span& span : spans) {
-    if (span.length == 0) throw_malformed();
+    if (span.length == 0) throw_malformed_batch();
     extent.begin = std::min(extent.begin, span.offset);
     extent.end = std::max(extent.end, plus(span.offset, span.length));
     bytes = plus(bytes, span.length);
@@ -49,7 +48,7 @@ void add_spans(Measure& total, RegionId region, std::span<const Pieces::Span> sp
 void add_pages(Measure& total, std::span<const Pieces::Field> fields, std::span<const std::uint32_t> pages) {
   const auto [lowest, highest] = std::ranges::minmax(pages);
   for (const Pieces::Field& field : fields) {
-    if (field.length == 0 || field.outer_count == 0 || field.inner_count == 0) throw_malformed();
+    if (field.length == 0 || field.outer_count == 0 || field.inner_count == 0) throw_malformed_batch();
     const std::uint64_t repeats_reach = plus(times(field.outer_count - 1, field.outer_stride),
                                              times(field.inner_count - 1, field.inner_stride));
     const std::uint64_t last = plus(plus(field.offset, times(highest, field.page_stride)), repeats_reach);
@@ -74,10 +73,10 @@ Measure measure(const Pieces& pieces) {
     } else if (group.spans == 0 && group.pages > 0 && group.fields > 0) {
       add_pages(total, take(fields, group.fields), take(pages, group.pages));
     } else {
-      throw_malformed();
+      throw_malformed_batch();
     }
   }
-  if (!fields.empty() || !pages.empty() || !spans.empty()) throw_malformed();
+  if (!fields.empty() || !pages.empty() || !spans.empty()) throw_malformed_batch();
   return total;
 }
 
@@ -86,6 +85,8 @@ void check_within(const Extent& extent, std::uint64_t size) {
   throw Error(Status::out_of_bounds, fmt::format("bytes {} to {} reach past the end of a region of {} bytes",
                                                  extent.begin, extent.end, size));
 }
+
+void throw_malformed_batch() { throw Error(Status::out_of_bounds, "the batch is malformed"); }
 
 void throw_unregistered(RegionId region) {
   throw Error(Status::out_of_bounds, fmt::format("region {:#x} is not registered, or no longer", region));

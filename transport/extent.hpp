@@ -20,6 +20,7 @@ Measure measure(const Pieces& pieces);
 
 /// Throws Error unless the extent lies within a region of `size` bytes.
 void check_within(const Extent& extent, std::uint64_t size);
+[[noreturn]] void throw_malformed_batch();
 [[noreturn]] void throw_unregistered(RegionId region);
 
 }  // namespace kvferry

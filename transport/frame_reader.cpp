@@ -27,7 +27,7 @@ bool FrameReader::pump() {
 }
 
 std::size_t FrameReader::step() {
-  if (incoming_ && incoming_->begin.lent) return pull();
+  if (incoming_ && incoming_->pull) return pull();
   std::size_t bytes = 0;
   if (header_read_ < sizeof header_) {
     bytes = read_header();
@@ -39,7 +39,6 @@ std::size_t FrameReader::step() {
     on_frame();
     header_read_ = frame_read_ = 0;
     body_.clear();
-    trim(body_);
   }
   return bytes;
 }
@@ -50,7 +49,7 @@ std::size_t FrameReader::read_header() {
   if (header_read_ < sizeof header_) return bytes;
   expect(header_.kind <= FrameKind::abort && header_.length <= FrameHeader::max_length);
   if (header_.kind == FrameKind::data) {
-    expect(incoming_ && header_.length <= incoming_->unframed);
+    expect(incoming_ && (incoming_->refused || header_.length <= incoming_->unframed));
     incoming_->unframed -= header_.length;
   }
   return bytes;
@@ -64,7 +63,7 @@ std::size_t FrameReader::read_body() {
 std::size_t FrameReader::read_data() {
   Incoming& incoming = *incoming_;
   const std::size_t limit = std::min(header_.length - frame_read_, slice_bytes);
-  if (incoming.access != nullptr) {
+  if (!incoming.refused) {
     // No window guards a one-sided write, so its writer's hang-up is the only sign that it was given up.
     if (incoming.begin.mark.window == no_window && incoming.begin.answers == 0 && pipe_.hung_up()) {
       throw Error(Status::peer_lost, "the peer closed the connection");
@@ -78,19 +77,21 @@ std::size_t FrameReader::read_data() {
   return pipe_.read(std::span(discarded).first(std::min(limit, discarded.size())));
 }
 
-std::size_t FrameReader::pull() {
-  Outcome outcome = Access::revoked_outcome();
+void FrameReader::unless_refused(auto check) {
   try {
-    if (const auto entered = incoming_->access->enter()) {
-      if (!incoming_->pull->advance()) return slice_bytes;
-      outcome = {};
-    }
+    if (!incoming_->refused) check(*incoming_);
   } catch (const Error& error) {
-    outcome = error.outcome();
+    conclude(error.outcome());
   }
-  conclude(std::move(outcome));
-  incoming_.reset();
-  return 1;
+}
+
+std::size_t FrameReader::pull() {
+  unless_refused([](Incoming& incoming) {
+    const auto entered = incoming.access->enter();
+    if (!entered) throw Error(Access::revoked_outcome());
+    if (incoming.pull->advance()) incoming.pull.reset();
+  });
+  return incoming_->pull ? slice_bytes : 1;
 }
 
 void FrameReader::on_frame() {
@@ -100,12 +101,12 @@ void FrameReader::on_frame() {
       return host_.on_frame(header_.kind, body_);
     case FrameKind::begin:
       return on_begin();
+    case FrameKind::part:
+      return on_part();
     case FrameKind::data:
       return;
     case FrameKind::end:
-      expect(incoming_ && incoming_->unframed == 0);
-      if (incoming_->access != nullptr) conclude({});
-      return incoming_.reset();
+      return on_end();
     case FrameKind::abort:
       return incoming_.reset();
   }
@@ -113,43 +114,67 @@ void FrameReader::on_frame() {
 
 void FrameReader::on_begin() {
   expect(!incoming_);
-  Incoming& incoming = incoming_.emplace();
-  wire::Reader body(body_);
-  body(incoming.begin, incoming.destination);
-  if (incoming.begin.lent) body(incoming.source);
-  expect(incoming.begin.mark.note.size() <= Mark::max_note_bytes);
-  expect(!incoming.begin.lent || pipe_.loans() != nullptr);
-  incoming.unframed = incoming.begin.bytes;
-  try {
-    admit();
-  } catch (const Error& error) {
-    conclude(error.outcome());
-    if (incoming.begin.lent) incoming_.reset();
-  }
+  const Begin& begin = incoming_.emplace().begin;
+  wire::Reader{body_}(incoming_->begin, destination_);
+  expect(begin.mark.note.size() <= Mark::max_note_bytes && (!begin.lent || pipe_.loans() != nullptr));
+  unless_refused([&](Incoming& incoming) {
+    incoming.undescribed = begin.bytes;
+    if (begin.answers != 0) {
+      incoming.read = host_.find_read(begin.answers);
+      if (!incoming.read || begin.mark.matters()) throw Error(Status::cancelled, "the read has ended");
+      if (incoming.read->local().bytes() != begin.bytes) throw_malformed_batch();
+    } else if (!destination_.groups.empty()) {
+      const Access outline(registry_, destination_, begin.mark.window, link_);
+    }
+  });
 }
 
-void FrameReader::admit() {
-  Incoming& incoming = *incoming_;
-  const Begin& begin = incoming.begin;
-  if (begin.answers == 0) {
-    incoming.access = &incoming.granted.emplace(registry_, incoming.destination, begin.mark.window, link_);
-  } else {
-    incoming.read = host_.find_read(begin.answers);
-    if (!incoming.read || begin.mark.matters()) throw Error(Status::cancelled, "the read has ended");
-    incoming.access = &incoming.read->local();
-  }
-  if (incoming.access->bytes() != begin.bytes) throw Error(Status::out_of_bounds, "the batch is malformed");
-  incoming.cursor = incoming.access->cursor();
-  if (begin.lent) {
-    incoming.pull = pipe_.loans()->borrow(begin.claim, begin.transfer, incoming.source, *incoming.access);
-  }
+void FrameReader::on_part() {
+  expect(incoming_ && (incoming_->refused || incoming_->unframed == 0));
+  unless_refused([&](Incoming& incoming) {
+    const Begin& begin = incoming.begin;
+    incoming.granted.reset();
+    wire::Reader body(body_);
+    body(destination_);
+    Access& access = incoming.read
+                         ? incoming.read->local()
+                         : incoming.granted.emplace(registry_, destination_, begin.mark.window, link_);
+    if (access.bytes() > incoming.undescribed) throw_malformed_batch();
+    incoming.undescribed -= access.bytes();
+    incoming.access = &access;
+    if (begin.lent) {
+      body(source_);
+      incoming.pull =
+          pipe_.loans()->borrow(begin.claim, begin.transfer, source_, access, stores_for(begin.bytes));
+    } else {
+      incoming.cursor = access.cursor();
+      incoming.unframed = access.bytes();
+    }
+  });
+}
+
+void FrameReader::on_end() {
+  expect(incoming_.has_value());
+  unless_refused([&](const Incoming& incoming) {
+    if (incoming.undescribed > 0 || incoming.unframed > 0) throw_malformed_batch();
+    if (incoming.begin.lent) pipe_.loans()->confirm(incoming.begin.claim, incoming.begin.transfer);
+  });
+  if (!incoming_->refused) conclude({});
+  incoming_.reset();
+}
+
+void FrameReader::trim_buffers() {
+  if (incoming_) return;
+  trim(body_);
+  destination_ = Pieces();
+  source_ = Pieces();
 }
 
 // A refusal goes out at once, so that the writer can stop. The rest of its bytes are discarded.
 void FrameReader::conclude(Outcome outcome) {
   Incoming& incoming = *incoming_;
   incoming.pull.reset();
-  incoming.access = nullptr;
+  incoming.refused = !outcome.landed();
   incoming.granted.reset();
   const Begin& begin = incoming.begin;
   host_.on_arrival({begin.transfer, begin.mark, begin.bytes, outcome});

@@ -18,17 +18,18 @@ class FrameReader {
   bool pump();
   /// It stopped to give others a turn, not for want of input.
   [[nodiscard]] bool has_more() const { return has_more_; }
+  void trim_buffers();
 
  private:
   struct Incoming {
     Begin begin;
-    Pieces destination;
-    Pieces source;
     std::optional<Access> granted;
     std::shared_ptr<Transfer> read;
-    Access* access = nullptr;  // Of one of those two. Null once the transfer is refused.
+    bool refused = false;
+    Access* access = nullptr;  // Of one of those two, for the current part.
     Cursor cursor;
-    std::uint64_t unframed = 0;
+    std::uint64_t undescribed = 0;
+    std::uint64_t unframed = 0;  // Of the current part.
     std::unique_ptr<Pull> pull;
   };
 
@@ -39,7 +40,10 @@ class FrameReader {
   std::size_t pull();
   void on_frame();
   void on_begin();
-  void admit();
+  void on_part();
+  void on_end();
+  /// Refuses the transfer if `check` throws Error.
+  void unless_refused(auto check);
   void conclude(Outcome outcome);
 
   Pipe& pipe_;
@@ -51,6 +55,8 @@ class FrameReader {
   std::size_t header_read_ = 0;
   std::size_t frame_read_ = 0;
   wire::Bytes body_;
+  Pieces destination_;
+  Pieces source_;
   std::optional<Incoming> incoming_;
   bool has_more_ = false;
 };

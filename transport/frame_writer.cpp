@@ -54,32 +54,50 @@ void FrameWriter::prepare() {
     begin(std::move(next));
   }
   if (!current_) return;
+  if (unframed_ == 0 && undescribed_ > 0) describe_part();
   frame_left_ = std::min<std::uint64_t>(unframed_, max_data_frame);
   unframed_ -= frame_left_;
-  wire::Writer{head_}(FrameHeader{FrameKind::data, static_cast<std::uint32_t>(frame_left_)});
+  if (frame_left_ > 0) {
+    wire::Writer{head_}(FrameHeader{FrameKind::data, static_cast<std::uint32_t>(frame_left_)});
+  }
 }
 
 void FrameWriter::begin(std::shared_ptr<Transfer> transfer) {
-  Access& source = transfer->local();
-  std::unique_lock entered = source.enter();
-  if (!entered) return host_.on_ended(transfer->id, Access::revoked_outcome());
-  std::optional<Loans::Claim> claim;
-  if (source.bytes() >= min_loan_bytes && pipe_.loans() != nullptr) {
-    claim = pipe_.loans()->lend(source, transfer->id);
-  }
-  entered.unlock();
-
   const TransferSpec& spec = transfer->spec;
-  const Begin begin{transfer->id, spec.answers,      source.bytes(),
-                    spec.mark,    claim.has_value(), claim.value_or(0)};
-  append_frame(head_, FrameKind::begin, [&](wire::Bytes& out) {
-    wire::Writer{out}(begin, *spec.remote);
-    if (begin.lent) wire::Writer{out}(*spec.local);
-  });
-  if (begin.lent) return;
+  Access& source = transfer->local();
+  Pieces outline;
+  std::optional<Loans::Claim> claim;
+  try {
+    outline = Parts::outline(*spec.remote);
+    const std::unique_lock entered = source.enter();
+    if (!entered) throw Error(Access::revoked_outcome());
+    if (source.bytes() >= min_loan_bytes && pipe_.loans() != nullptr)
+      claim = pipe_.loans()->lend(source, transfer->id);
+  } catch (const Error& error) {
+    return host_.on_ended(transfer->id, error.outcome());
+  }
+  lent_ = claim.has_value();
+  const Begin begin{transfer->id, spec.answers, source.bytes(), spec.mark, lent_, claim.value_or(0)};
+  append_frame(head_, FrameKind::begin, [&](wire::Bytes& out) { wire::Writer{out}(begin, outline); });
   payload_ = source.cursor();
-  unframed_ = begin.bytes;
+  destination_parts_ = Parts(*spec.remote);
+  source_parts_ = Parts(*spec.local);
+  undescribed_ = begin.bytes;
   current_ = std::move(transfer);
+}
+
+// The answer to a read is one part, because its destination is the reader's to know.
+void FrameWriter::describe_part() {
+  const TransferSpec& spec = current_->spec;
+  const Pieces& destination = destination_parts_.next();
+  const bool whole = &destination == spec.remote;
+  append_frame(head_, FrameKind::part, [&](wire::Bytes& out) {
+    wire::Writer{out}(destination);
+    if (lent_) wire::Writer{out}(whole ? *spec.local : source_parts_.next());
+  });
+  const std::uint64_t bytes = whole ? undescribed_ : measure(destination).bytes;
+  undescribed_ -= bytes;
+  unframed_ = lent_ ? 0 : bytes;
 }
 
 std::size_t FrameWriter::write() {
@@ -90,7 +108,7 @@ std::size_t FrameWriter::write() {
   }
   const auto head = std::span(head_).subspan(head_sent_);
   const std::size_t limit = std::min(frame_left_, slice_bytes);
-  const bool ends = current_ && unframed_ == 0 && limit == frame_left_;
+  const bool ends = current_ && undescribed_ == 0 && unframed_ == 0 && limit == frame_left_;
   const auto tail = std::as_bytes(std::span(&end_frame, ends ? 1 : 0));
   const std::size_t written = pipe_.write(head, payload_, limit, tail);
   entered = {};
@@ -113,12 +131,14 @@ std::size_t FrameWriter::write() {
 void FrameWriter::abort_current() {
   head_.resize(head_.size() + std::exchange(frame_left_, 0));
   wire::Writer{head_}(FrameHeader{FrameKind::abort, 0});
-  unframed_ = 0;
+  unframed_ = undescribed_ = 0;
   const std::shared_ptr<Transfer> stopped = std::move(current_);
   host_.on_ended(stopped->id, Access::revoked_outcome());
 }
 
 void FrameWriter::trim_buffers() {
+  destination_parts_ = Parts();
+  source_parts_ = Parts();
   trim(head_);
   trim(messages_);
 }

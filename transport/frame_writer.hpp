@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "transport/frames.hpp"
+#include "transport/parts.hpp"
 #include "transport/pipe.hpp"
 
 namespace kvferry {
@@ -29,6 +30,7 @@ class FrameWriter {
  private:
   void prepare();
   void begin(std::shared_ptr<Transfer> transfer);
+  void describe_part();
   std::size_t write();
   void abort_current();
 
@@ -41,7 +43,11 @@ class FrameWriter {
   std::size_t head_sent_ = 0;
   std::shared_ptr<Transfer> current_;
   Cursor payload_;
-  std::uint64_t unframed_ = 0;  // Bytes of the current transfer that no frame has promised yet.
+  bool lent_ = false;
+  Parts destination_parts_;
+  Parts source_parts_;
+  std::uint64_t undescribed_ = 0;  // Bytes of the current transfer.
+  std::uint64_t unframed_ = 0;     // Bytes of the current part that no frame has promised yet.
   std::size_t frame_left_ = 0;
 };
 

@@ -1,7 +1,7 @@
 // What crosses a pipe: frames, each a header and `length` bytes.
 //
-// A transfer is a `begin`, its `data` frames, and an `end` or an `abort`; a loan is a `begin` alone. A pipe
-// carries one transfer at a time, with messages between its frames.
+// A transfer is a `begin`, then each `part` with its `data` frames, then an `end` or an `abort`. A loan has
+// no data frames. A pipe carries one transfer at a time, with messages between its frames.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@ namespace kvferry {
 enum class FrameKind : std::uint32_t {
   link_message,  ///< Between the two links.
   user_message,  ///< Between the links' users.
-  begin,         ///< Begin, the destination's Pieces and, for a loan, the source's.
+  begin,         ///< Begin, and the outline of the destination.
+  part,          ///< The destination's Pieces and, for a loan, the source's.
   data,
   end,
   abort,  ///< The writer stopped, and may have filled its last frame with zeroes.

@@ -88,9 +88,10 @@ void Link::close(const Outcome& cause) {
   for (const auto& lane : {messages_, bulk_}) {
     if (lane && one_sided) lane->with_pipe([](Pipe& pipe) { pipe.drop_on_close(); });
   }
-  for (const auto& lane : std::initializer_list<std::shared_ptr<Lane>>{messages_, bulk_, direct_}) {
+  for (const auto& lane : std::initializer_list<std::shared_ptr<Lane>>{bulk_, direct_}) {
     if (lane) lane->close();
   }
+  if (--message_lane_holds_ == 0 && messages_) messages_->close();
   for (const auto& callback : waiting) callback(cause_);
   for (const auto& [id, callback] : queries) callback(cause_, {});
   if (!was_open) closed_.set();
@@ -255,9 +256,14 @@ void Link::on_arrival(Arrival arrival) {
     context_.counters.refused_transfers.add();
     log::warning("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
+  ++message_lane_holds_;  // Our user may close the link the moment it hears, before the answer has left.
   std::optional<Outcome> answer =
       arrival.mark.matters() ? context_.user.on_arrival(*this, arrival) : std::move(arrival.outcome);
-  if (answer) tell(Answer{arrival.transfer, std::move(*answer)});
+  if (answer) {
+    messages_->send(FrameKind::link_message,
+                    wire::encode(Message(Answer{arrival.transfer, std::move(*answer)})));
+  }
+  if (--message_lane_holds_ == 0) messages_->close();
 }
 
 void Link::on_frame(FrameKind kind, std::span<const std::byte> body) {
@@ -339,7 +345,9 @@ void Link::tick(Clock::time_point now) {
   if (failure) return close(*failure);
   if (!open) return;
   check_life(life_expected_.exchange(false) || busy);
-  if (bulk_ && !busy && ++ticks_since_bulk_use_ % rest_after_ticks == 0) bulk_->rest();
+  if (busy || ++ticks_since_bulk_use_ % rest_after_ticks != 0) return;
+  messages_->rest();
+  if (bulk_) bulk_->rest();
 }
 
 void Link::check_life(bool work_open) {

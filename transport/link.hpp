@@ -141,6 +141,7 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   std::unordered_set<RegionId> described_;  // Ours, whose keys the peer may have kept.
   std::optional<Outcome> bulk_failure_;
 
+  std::atomic<int> message_lane_holds_ = 1;  // One until close(), and one for each answer being made.
   std::atomic<bool> heard_ = false;
   std::atomic<bool> life_expected_ = false;
   // The progress thread's own. Counted in ticks, so that our own pause is not held against the peer.

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "transport/copy.hpp"
 #include "transport/registry.hpp"
 #include "transport/transfer.hpp"
 
@@ -18,8 +19,8 @@ class Pull {
   Pull& operator=(const Pull&) = delete;
   virtual ~Pull() = default;
 
-  /// Copies a slice, with the destination entered. True once everything has landed, which needs the writer
-  /// to have held the source until after the last byte was read. Throws Error if it did not.
+  /// Copies a slice, with the destination entered. True once everything is copied. Throws Error if the
+  /// writer has taken its source back.
   virtual bool advance() = 0;
 };
 
@@ -37,7 +38,10 @@ class Loans {
   virtual std::optional<Claim> lend(Access& source, TransferId transfer) = 0;
   /// `source` and `destination` must outlive the result. Throws Error.
   virtual std::unique_ptr<Pull> borrow(Claim claim, TransferId transfer, const Pieces& source,
-                                       Access& destination) = 0;
+                                       Access& destination, Stores stores) = 0;
+
+  /// After the last byte was read. Throws Error unless the writer still held its source.
+  virtual void confirm(Claim claim, TransferId transfer) = 0;
 
   /// One of our regions is gone. True if the peer has it mapped, and so needs telling.
   virtual bool forget_ours(RegionId region) = 0;

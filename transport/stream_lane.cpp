@@ -80,7 +80,6 @@ Step StreamLane::drive_writer(bool arm) {
     if (arm) pipe_->arm(true);
     const bool moved = writer_->pump();
     backlog_ = !writer_->empty();
-    if (!backlog_) writer_->trim_buffers();
     return moved || sweep ? Step::worked : Step::idle;
   } catch (const Error& error) {  // The reader reports it, because the peer's last words may explain it.
     write_failure_ = error.outcome();
@@ -113,8 +112,14 @@ Step StreamLane::drive_reader(bool arm) {
 }
 
 void StreamLane::rest() {
+  {
+    const std::unique_lock lock(reading_, std::try_to_lock);
+    if (lock && reader_) reader_->trim_buffers();
+  }
   const std::unique_lock lock(writing_, std::try_to_lock);
-  if (lock && writer_ && writer_->empty()) with_pipe([](Pipe& pipe) { pipe.rest(); });
+  if (!lock || !writer_ || !writer_->empty()) return;
+  writer_->trim_buffers();
+  with_pipe([](Pipe& pipe) { pipe.rest(); });
 }
 
 Step StreamLane::tear_down() {

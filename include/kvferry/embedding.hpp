@@ -80,7 +80,8 @@ class KVFERRY_API EmbeddingSender {
   std::shared_ptr<SendingSide> side_;
 };
 
-/// Slot `i` is the `slot_bytes` at `i x slot_bytes`. There are as many as fit in the region.
+/// Slot `i` is the `slot_bytes` at `i x slot_bytes`. There are as many as fit in the region. On every rank,
+/// a slot must hold an item's largest shard.
 struct SlotPool {
   LocalRegion region{};
   std::uint64_t slot_bytes = 0;

@@ -4,3 +4,4 @@
 #include "kvferry/bootstrap.hpp"
 #include "kvferry/embedding.hpp"
 #include "kvferry/engine.hpp"
+#include "kvferry/vmm.hpp"

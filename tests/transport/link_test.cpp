@@ -57,7 +57,8 @@ class End final : public LinkUser {
     const std::lock_guard lock(mutex_);
     heard_.messages.emplace_back(message.begin(), message.end());
   }
-  std::optional<Outcome> on_arrival(Link&, const Arrival& arrival) override {
+  std::optional<Outcome> on_arrival(Link& link, const Arrival& arrival) override {
+    if (arrival.mark.note == "then close") link.close({Status::cancelled, "done"});
     const std::lock_guard lock(mutex_);
     heard_.arrivals.push_back(arrival);
     return arrival.mark.note == "refuse me" ? Outcome{Status::mismatch, "as asked"} : arrival.outcome;
@@ -168,6 +169,40 @@ TEST_CASE("sizes on both sides of every threshold arrive whole, at odd addresses
       REQUIRE((untouched(theirs.bytes.first(3)) && untouched(theirs.bytes.subspan(size + 3, 97))));
     }
   }
+}
+
+TEST_CASE("a long list of spans, between page lists, is checked whole and lands whole", "[transports]") {
+  Pair pair(EACH_TRANSPORT());
+  const Direction direction = GENERATE(Direction::write, Direction::read);
+  constexpr std::uint64_t count = 9001;
+  constexpr std::uint64_t length = 24;
+  const bool shared = GENERATE(false, true);
+  Memory& ours = pair.near.memory((count + 2) * length, shared);
+  Memory& theirs = pair.far.memory(ours.bytes.size(), shared);
+  const std::span<std::byte> destination = direction == Direction::write ? theirs.bytes : ours.bytes;
+  fill(direction == Direction::write ? ours.bytes : theirs.bytes, 12);
+  Batch batch;
+  const auto add_page = [&](std::uint32_t page) {
+    const PageField field{ours.local(), theirs.remote(), 0, 0, length, length, length};
+    batch.add_pages({&page, 1}, {&page, 1}, {&field, 1});
+  };
+  add_page(count);
+  for (std::uint64_t i = count; i-- > 0;)
+    batch.add(ours.local(), theirs.remote(), {i * length, i * length, length});
+  add_page(count + 1);
+
+  CHECK(pair.run(Batch(batch).add(ours.local(), theirs.remote(), {0, theirs.bytes.size(), 1}), direction)
+            .status == Status::out_of_bounds);
+  CHECK(untouched(destination));
+  CHECK(pair.run(batch, direction) == Outcome());
+  CHECK(holds(destination, 12));
+}
+
+TEST_CASE("a target that closes the moment it hears of a write still answers it", "[transports]") {
+  Pair pair(EACH_TRANSPORT());
+  Memory& ours = pair.near.memory(GENERATE(64, 1 << 20));
+  CHECK(pair.run(whole(ours, pair.far.memory(1 << 20)), Direction::write, {.note = "then close"}) ==
+        Outcome());
 }
 
 TEST_CASE("many transfers at once, from several threads, each end once", "[transports]") {

@@ -10,14 +10,16 @@
 namespace kvferry::shm {
 namespace {
 
+[[noreturn]] void throw_withdrawn() {
+  throw Error(Status::cancelled, "the writer took its source back before it had been read");
+}
+
 class MappedPull final : public Pull {
  public:
   MappedPull(std::atomic<std::uint64_t>& claim, TransferId transfer,
-             std::vector<std::shared_ptr<const Mapping>> mappings, const Pieces& source, Access& destination)
-      : claim_(claim),
-        transfer_(transfer),
-        mappings_(std::move(mappings)),
-        stores_(stores_for(destination.bytes())) {
+             std::vector<std::shared_ptr<const Mapping>> mappings, const Pieces& source, Access& destination,
+             Stores stores)
+      : claim_(claim), transfer_(transfer), mappings_(std::move(mappings)), stores_(stores) {
     for (const auto& mapping : mappings_) {
       bases_.push_back(reinterpret_cast<std::uint64_t>(mapping->bytes().data()));
     }
@@ -26,13 +28,9 @@ class MappedPull final : public Pull {
 
   bool advance() override {
     constexpr std::uint64_t slice_bytes = 512 << 10;
-    std::uint64_t expected = transfer_;
-    if (claim_ == expected) {
-      copy(sides_, slice_bytes, stores_);
-      if (!sides_.done()) return false;
-      if (claim_.compare_exchange_strong(expected, 0)) return true;
-    }
-    throw Error(Status::cancelled, "the writer took its source back before it had been read");
+    if (claim_ != transfer_) throw_withdrawn();
+    copy(sides_, slice_bytes, stores_);
+    return sides_.done();
   }
 
  private:
@@ -47,6 +45,9 @@ class MappedPull final : public Pull {
 }  // namespace
 
 std::optional<Loans::Claim> MappedLoans::lend(Access& source, TransferId transfer) {
+  // Small pieces are bound by cache misses, and through the ring two cores share those.
+  constexpr std::uint64_t min_piece_bytes = 2 << 10;
+  if (source.bytes() / source.piece_count() < min_piece_bytes) return std::nullopt;
   const std::lock_guard lock(mutex_);
   for (std::size_t field = 0; field < source.pieces().fields.size(); ++field) {
     if (!share(source.region(field))) return std::nullopt;
@@ -66,10 +67,10 @@ bool MappedLoans::share(const RegionRecord& region) {
 }
 
 std::unique_ptr<Pull> MappedLoans::borrow(Claim claim, TransferId transfer, const Pieces& source,
-                                          Access& destination) {
+                                          Access& destination, Stores stores) {
   const Measure size = measure(source);
   if (claim >= their_claims_.size() || transfer == 0 || size.bytes != destination.bytes()) {
-    throw Error(Status::out_of_bounds, "the batch is malformed");
+    throw_malformed_batch();
   }
   std::vector<std::shared_ptr<const Mapping>> mappings;
   std::unique_lock lock(mutex_);
@@ -87,7 +88,12 @@ std::unique_ptr<Pull> MappedLoans::borrow(Claim claim, TransferId transfer, cons
     mappings.push_back(found->second);
   }
   return std::make_unique<MappedPull>(their_claims_.at(claim), transfer, std::move(mappings), source,
-                                      destination);
+                                      destination, stores);
+}
+
+void MappedLoans::confirm(Claim claim, TransferId transfer) {
+  if (claim >= their_claims_.size() || !their_claims_.at(claim).compare_exchange_strong(transfer, 0))
+    throw_withdrawn();
 }
 
 bool MappedLoans::forget_ours(RegionId region) {

@@ -21,8 +21,9 @@ class MappedLoans final : public Loans {
       : socket_(socket), our_claims_(std::move(ours)), their_claims_(theirs) {}
 
   std::optional<Claim> lend(Access& source, TransferId transfer) override;
-  std::unique_ptr<Pull> borrow(Claim claim, TransferId transfer, const Pieces& source,
-                               Access& destination) override;
+  std::unique_ptr<Pull> borrow(Claim claim, TransferId transfer, const Pieces& source, Access& destination,
+                               Stores stores) override;
+  void confirm(Claim claim, TransferId transfer) override;
   bool forget_ours(RegionId region) override;
   void forget_theirs(RegionId region) override;
 
