@@ -1,4 +1,4 @@
-target_sources(kvferry_transport PRIVATE mover.cpp presence.cpp table.cpp vmm.cpp)
+target_sources(kvferry_transport PRIVATE copy_memory.cpp mover.cpp presence.cpp table.cpp vmm.cpp)
 
 # 12.3 brought FABRIC handles. Only the headers and the compiler are used: nothing of CUDA is linked.
 find_package(CUDAToolkit 12.3 QUIET)

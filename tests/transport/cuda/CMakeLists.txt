@@ -20,7 +20,8 @@ add_library(kvferry_cuda_testing STATIC peer.cpp)
 target_link_libraries(kvferry_cuda_testing PUBLIC kvferry_testing ${libraries})
 add_dependencies(kvferry_cuda_testing cuda_test_peer kvferry_driver_double)
 
-kvferry_test(cuda SOURCES classify_test.cpp mover_test.cpp sharing_test.cpp LIBRARIES kvferry_cuda_testing)
+kvferry_test(cuda SOURCES classify_test.cpp copy_memory_test.cpp mover_test.cpp sharing_test.cpp
+  LIBRARIES kvferry_cuda_testing)
 kvferry_test(cuda_double SOURCES double_test.cpp LIBRARIES kvferry_cuda_testing)
 kvferry_test(cuda_no_driver SOURCES no_driver_test.cpp LIBRARIES kvferry_transport)
 add_test(NAME cuda_no_imex COMMAND test_cuda "a peer reads and writes VMM chunks as one span")
