@@ -20,6 +20,14 @@ namespace kvferry::bootstrap {
 /// Takes "http://HOST:PORT", also without the scheme or with a final slash. Throws Error.
 Address parse_url(std::string_view url);
 
+/// The engines that send a room: those of one DP group, by PP stage and then by TP rank.
+struct Group {
+  std::vector<std::string> ranks{};
+  std::uint32_t pp_size = 1;
+
+  friend bool operator==(const Group&, const Group&) = default;
+};
+
 /// Makes one sending rank findable, and keeps it so when the server starts late or restarts empty.
 class Publisher {
  public:
@@ -49,8 +57,7 @@ class Publisher {
 /// Finds the senders of rooms, at any number of servers, which need not be up yet.
 class Locator {
  public:
-  /// The engines that send a room, by TP rank.
-  using Senders = std::shared_ptr<const std::vector<std::string>>;
+  using Senders = std::shared_ptr<const Group>;
   /// Names one search. The caller chooses it, and several may be for one room.
   using Ticket = std::uint64_t;
   /// Null senders mean that the room has already ended, with that outcome, which is never `landed`.

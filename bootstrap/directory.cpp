@@ -10,7 +10,7 @@ namespace kvferry::bootstrap {
 namespace {
 
 bool same_node(const Sender& a, const Sender& b) {
-  return a.node == b.node && a.tp_size == b.tp_size && a.dp_size == b.dp_size;
+  return a.node == b.node && a.tp_size == b.tp_size && a.dp_size == b.dp_size && a.pp_size == b.pp_size;
 }
 
 bool serves(const Sender& sender, RoomId room) { return room % sender.dp_size == sender.dp_rank; }
@@ -47,13 +47,13 @@ Directory::Lease& Directory::admit(const Sender& sender, Time now) {
 void Directory::offer_ownership(Lease& lease) {
   const Sender& sender = *lease.sender;
   if (!owners_.empty() && !same_node(*owners_.begin()->second->sender, sender)) return;
-  if (!owners_.try_emplace({sender.dp_rank, sender.tp_rank}, &lease).second) return;
+  if (!owners_.try_emplace({sender.dp_rank, sender.group_rank()}, &lease).second) return;
   lease.owner = true;
   lease.id = ++last_lease_;
   woken_.insert(sender.id);
-  if (owners_.size() < sender.tp_size * sender.dp_size) return;
-  every_room_.resize(sender.dp_size);
-  for (const auto& [rank, owner] : owners_) every_room_[rank.first].push_back(owner->sender->address);
+  if (owners_.size() < sender.group_size() * sender.dp_size) return;
+  every_room_.resize(sender.dp_size, {.pp_size = sender.pp_size});
+  for (const auto& [rank, owner] : owners_) every_room_[rank.first].ranks.push_back(owner->sender->address);
   for (const RoomId room : watchers_.awaited()) answer_watchers(room);
 }
 
@@ -63,7 +63,7 @@ void Directory::leave(const std::string& id) {
   const Lease& lease = entry.mapped();
   ids_by_address_.erase(lease.sender->address);
   if (lease.owner) {
-    owners_.erase({lease.sender->dp_rank, lease.sender->tp_rank});
+    owners_.erase({lease.sender->dp_rank, lease.sender->group_rank()});
     every_room_.clear();
   }
   for (const RoomId room : lease.rooms) {
@@ -102,7 +102,7 @@ std::optional<Outcome> Directory::claim(Lease& lease, RoomId room) {
   const Sender& sender = *lease.sender;
   if (lease.owner) return std::nullopt;
   if (embedded_) {
-    const auto rival = owners_.find({sender.dp_rank, sender.tp_rank});
+    const auto rival = owners_.find({sender.dp_rank, sender.group_rank()});
     Outcome refusal = taken_by(*(rival != owners_.end() ? rival : owners_.begin())->second->sender, room);
     refusal.reason += ", as does every room of this embedded bootstrap server";
     return refusal;
@@ -116,7 +116,8 @@ std::optional<Outcome> Directory::claim(Lease& lease, RoomId room) {
   for (const Claim& claim : claims) {
     const Sender& holder = *claim.sender;
     if (holder == sender) return std::nullopt;
-    if (!same_node(holder, sender) || holder.dp_rank != sender.dp_rank || holder.tp_rank == sender.tp_rank) {
+    if (!same_node(holder, sender) || holder.dp_rank != sender.dp_rank ||
+        holder.tp_rank == sender.group_rank()) {
       return taken_by(holder, room);
     }
   }
@@ -133,7 +134,7 @@ void Directory::release(Lease& lease, const Ended& ended, Time now) {
   Claims& claims = open_.at(ended.room);
   std::ranges::find(claims, lease.sender, &Claim::sender)->landed = true;
   if (!std::ranges::all_of(claims, &Claim::landed)) return answer_watchers(ended.room);
-  if (claims.size() == lease.sender->tp_size) return end({ended.room}, &lease, now);
+  if (claims.size() == lease.sender->group_size()) return end({ended.room}, &lease, now);
   unheld_.push_back({now + outcome_lifetime, ended.room});
 }
 
@@ -191,9 +192,9 @@ void Directory::answer_watchers(RoomId room) {
   if (auto outcome = outcome_for_latecomer(room)) return watchers_.answer(Ended{room, std::move(*outcome)});
   if (!every_room_.empty()) return watchers_.answer(Located{room, every_room_[room % every_room_.size()]});
   const auto found = open_.find(room);
-  if (found == open_.end() || found->second.size() < found->second.front().sender->tp_size) return;
-  Group senders(found->second.size());
-  for (const Claim& claim : found->second) senders[claim.sender->tp_rank] = claim.sender->address;
+  if (found == open_.end() || found->second.size() < found->second.front().sender->group_size()) return;
+  Group senders{std::vector<std::string>(found->second.size()), found->second.front().sender->pp_size};
+  for (const Claim& claim : found->second) senders.ranks[claim.sender->group_rank()] = claim.sender->address;
   watchers_.answer(Located{room, std::move(senders)});
 }
 
@@ -217,10 +218,10 @@ std::optional<Node> Directory::node(const std::string& name) const {
   }
   if (oldest_first.empty()) return std::nullopt;
   const Sender& first = *oldest_first.begin()->second;
-  Node node{{first.tp_size * first.dp_size, first.dp_size}};
+  Node node{{first.group_size() * first.dp_size, first.dp_size, first.pp_size}};
   for (const auto& [id, sender] : oldest_first) {
     if (!same_node(*sender, first)) continue;
-    node.ranks.try_emplace({sender->dp_rank, sender->tp_rank}, parse_address(sender->address));
+    node.ranks.try_emplace({sender->dp_rank, sender->group_rank()}, parse_address(sender->address));
   }
   return node;
 }

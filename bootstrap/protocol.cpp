@@ -21,7 +21,7 @@ Json write(std::uint64_t id) { return std::to_string(id); }
 Json write(const Sender& sender) {
   return {{"id", sender.id},           {"address", sender.address}, {"node", sender.node},
           {"tp_size", sender.tp_size}, {"tp_rank", sender.tp_rank}, {"dp_size", sender.dp_size},
-          {"dp_rank", sender.dp_rank}};
+          {"dp_rank", sender.dp_rank}, {"pp_size", sender.pp_size}, {"pp_rank", sender.pp_rank}};
 }
 
 Json write(const Ended& ended) {
@@ -32,10 +32,11 @@ Json write(const Ended& ended) {
   return json;
 }
 
+Json write(const Group& group) { return {{"senders", group.ranks}, {"pp_size", group.pp_size}}; }
+
 Json write(const Located& located) {
-  Json json;
+  Json json = write(located.senders);
   json["room"] = write(located.room);
-  json["senders"] = located.senders;
   return json;
 }
 
@@ -122,12 +123,13 @@ std::uint32_t read_size(Field field) { return field.number<std::uint32_t>(1, max
 std::uint32_t read_rank(Field field, std::uint32_t size) { return field.number<std::uint32_t>(0, size - 1); }
 
 Group read_group(Field field) {
-  Group group = field.list(read_address, max_ranks);
-  if (group.empty()) refuse("a group of senders", "is empty");
+  Group group{field["senders"].list(read_address, max_ranks), read_size(field["pp_size"])};
+  if (group.ranks.empty() || group.ranks.size() % group.pp_size != 0)
+    refuse("senders", "do not fill their stages");
   return group;
 }
 
-Located read_located(Field field) { return {read_room(field["room"]), read_group(field["senders"])}; }
+Located read_located(Field field) { return {read_room(field["room"]), read_group(field)}; }
 
 Ended read_ended(Field field) {
   const Outcome outcome{parse_status(field["status"].name()), field["reason"] ? field["reason"].text() : ""};
@@ -146,8 +148,10 @@ Sender read_sender(Field field) {
   if (field["dp_size"]) sender.dp_size = read_size(field["dp_size"]);
   if (field["tp_rank"]) sender.tp_rank = read_rank(field["tp_rank"], sender.tp_size);
   if (field["dp_rank"]) sender.dp_rank = read_rank(field["dp_rank"], sender.dp_size);
-  if (sender.tp_size * sender.dp_size > max_ranks) {
-    refuse("tp_size x dp_size", fmt::format("is more than {}", max_ranks));
+  if (field["pp_size"]) sender.pp_size = read_size(field["pp_size"]);
+  if (field["pp_rank"]) sender.pp_rank = read_rank(field["pp_rank"], sender.pp_size);
+  if (std::uint64_t{sender.group_size()} * sender.dp_size > max_ranks) {
+    refuse("pp_size x tp_size x dp_size", fmt::format("is more than {}", max_ranks));
   }
   return sender;
 }
@@ -241,7 +245,7 @@ std::string encode(const News& news) {
 std::string encode(const Answers& answers) {
   Json json = {
       {"lease", write(answers.lease)}, {"found", write(answers.found)}, {"ended", write(answers.ended)}};
-  if (!answers.every_room.empty()) json["every_room"] = answers.every_room;
+  if (!answers.every_room.empty()) json["every_room"] = write(answers.every_room);
   return dump(json);
 }
 

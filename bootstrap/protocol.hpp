@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bootstrap/client.hpp"
 #include "kvferry/room.hpp"
 #include "support/address.hpp"
 
@@ -43,7 +44,11 @@ struct Sender {
   std::uint32_t tp_rank = 0;
   std::uint32_t dp_size = 1;
   std::uint32_t dp_rank = 0;
+  std::uint32_t pp_size = 1;
+  std::uint32_t pp_rank = 0;
 
+  [[nodiscard]] std::uint32_t group_size() const { return pp_size * tp_size; }
+  [[nodiscard]] std::uint32_t group_rank() const { return pp_rank * tp_size + tp_rank; }
   friend bool operator==(const Sender&, const Sender&) = default;
 };
 
@@ -53,9 +58,6 @@ struct Ended {
 
   friend bool operator==(const Ended&, const Ended&) = default;
 };
-
-/// The engines of one DP group, by TP rank.
-using Group = std::vector<std::string>;
 
 struct Located {
   RoomId room = 0;

@@ -13,8 +13,8 @@ namespace kvferry::bootstrap {
 namespace {
 
 Sender describe(const SenderConfig& config, const Address& address) {
-  const Sender sender{random_token(), address.text(), config.node,   config.tp_size,
-                      config.tp_rank, config.dp_size, config.dp_rank};
+  const Sender sender{random_token(), address.text(), config.node,    config.tp_size, config.tp_rank,
+                      config.dp_size, config.dp_rank, config.pp_size, config.pp_rank};
   return decode<Renewal>(encode(Renewal{sender})).sender;  // Throws now what the server would answer later.
 }
 

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "control/embedding_plan.hpp"
+#include "control/terms.hpp"
 
 namespace kvferry::control {
 namespace {
@@ -41,16 +42,19 @@ Extent extent_of(const SlotPool& pool, SlotId slot) {
 
 }  // namespace
 
-EmbeddingIntake::EmbeddingIntake(EmbeddingReceiverConfig config, const Deadlines& deadlines, Actions& actions)
-    : config_(std::move(config)), rooms_(deadlines, *this, actions), slots_(checked_slot_count(config_)) {}
+EmbeddingIntake::EmbeddingIntake(EmbeddingReceiverConfig config, const Deadlines& deadlines, Actions& actions,
+                                 NewWindows new_windows)
+    : Intake(RequestBook::Ending::with_items, deadlines, actions, std::move(new_windows)),
+      config_(std::move(config)),
+      slots_(checked_slot_count(config_)) {}
 
-void EmbeddingIntake::stage(RequestId request, std::span<const EmbeddingItem> items, WindowId first_window,
-                            Clock::time_point now) {
+void EmbeddingIntake::stage(RequestId request, std::span<const EmbeddingItem> items, Clock::time_point now) {
   if (items.size() > max_open_rooms - std::min(max_open_rooms, items_.size()) ||
       requests_.size() >= max_open_rooms) {
     throw Error(Status::too_large, fmt::format("a receiver holds at most {} staged items", max_open_rooms));
   }
   book_.stage(request, items.size());
+  const WindowId first_window = new_windows_(items.size());
   requests_.emplace(request, Windows{first_window, items.size()});
   news_ = news_ || items.empty();
   std::optional<Outcome> too_large;
@@ -113,7 +117,7 @@ void EmbeddingIntake::grant(WindowId window, const LandedItem& item, Clock::time
                        .dtype = config_.dtype,
                        .levels = config_.deepstack_levels.value_or(0),
                        .any_levels = config_.deepstack_pool && !config_.deepstack_levels,
-                       .tp_size = config_.tp_size,
+
                        .shard = config_.shard};
   std::vector<Extent> extents;
   if (item.slot) {
@@ -123,10 +127,24 @@ void EmbeddingIntake::grant(WindowId window, const LandedItem& item, Clock::time
     if (config_.deepstack_pool)
       extents.push_back(terms.deepstack_slot = extent_of(*config_.deepstack_pool, *item.slot));
   }
-  rooms_.grant(window, {std::move(extents), wire::encode(terms)}, now);
+  rooms_.grant(window, {std::move(extents), encode_terms(terms)}, now);
 }
 
-void EmbeddingIntake::check_delivery(WindowId window, std::uint64_t bytes, const std::string& note) {
+std::vector<Leg> EmbeddingIntake::legs(WindowId window, SenderSizes senders, Clock::time_point /*now*/) {
+  check_same("pp_size", senders.pp_size, 1U);
+  if (config_.tp_size % senders.tp_size != 0) {
+    throw Error(Status::mismatch,
+                fmt::format("tp_size differs: the receiver's {} is not a multiple of the sender's {}",
+                            config_.tp_size, senders.tp_size));
+  }
+  const std::uint32_t each = config_.tp_size / senders.tp_size;
+  const std::uint32_t sender = config_.tp_rank / each;
+  return {{window, sender, config_.tp_rank, {sender * each, each, config_.tp_size}}};
+}
+
+void EmbeddingIntake::on_chunk(WindowId window, const Mark& mark, std::uint64_t bytes) {
+  if (!mark.last) return;
+  const std::string& note = mark.note;
   LandedItem& item = items_.at(window).facts;
   std::from_chars(note.data(), note.data() + note.size(), item.deepstack_levels);
   const std::uint32_t levels =
@@ -162,14 +180,9 @@ void EmbeddingIntake::on_left(WindowId window, bool safe, Clock::time_point now)
   lease(now);
 }
 
-void EmbeddingIntake::fail(RequestId request, const Outcome& outcome, Clock::time_point now) {
-  if (!book_.fail(request, outcome)) return;
-  news_ = true;
-  stop_rooms(requests_.at(request), outcome, now);
-}
-
 // From the last, so that a slot that one frees is not leased to the next.
-void EmbeddingIntake::stop_rooms(Windows windows, const Outcome& outcome, Clock::time_point now) {
+void EmbeddingIntake::stop_rooms(RequestId request, const Outcome& outcome, Clock::time_point now) {
+  Windows windows = requests_.at(request);
   while (windows.count > 0) rooms_.fail(windows.first + --windows.count, outcome, now);
 }
 
@@ -184,7 +197,7 @@ void EmbeddingIntake::discard(Windows windows) {
 
 Settled EmbeddingIntake::settle(const Poll& agreed, Clock::time_point now) {
   Settled settled;
-  for (RequestBook::Settlement& settlement : book_.settle(agreed)) {
+  for (RequestBook::Settlement& settlement : settle_book(agreed, now)) {
     const Windows windows = requests_.at(settlement.request);
     for (std::size_t position = settlement.first_item; position < settlement.end_item; ++position) {
       const LandedItem& item =
@@ -192,11 +205,8 @@ Settled EmbeddingIntake::settle(const Poll& agreed, Clock::time_point now) {
       if (item.slot) slots_.set(*item.slot, SlotTable::Use::awaiting_release);
     }
     if (!settlement.ending) continue;
+    if (!settlement.ending->landed()) discard(windows);
     requests_.erase(settlement.request);
-    if (!settlement.ending->landed()) {
-      stop_rooms(windows, *settlement.ending, now);
-      discard(windows);
-    }
     settled.ended.push_back({settlement.request, std::move(*settlement.ending)});
   }
   lease(now);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "control/terms.hpp"
+
 namespace kvferry {
 
 Shard shard_of(std::uint64_t rows, std::uint32_t tp_size, std::uint32_t tp_rank) {
@@ -27,14 +29,8 @@ void check_source(std::string_view what, LocalRegion source, std::uint64_t offse
                           offset, source.size));
 }
 
-void check_same(std::string_view field, const auto& sender, const auto& receiver) {
-  if (sender == receiver) return;
-  throw Error(Status::mismatch,
-              fmt::format("{} differs: the sender has {} and the receiver {}", field, sender, receiver));
-}
-
 void check_terms(const EmbeddingChunk& chunk, const std::string& model, const EmbeddingTerms& terms) {
-  if (model != terms.model) check_same("model", "'" + model + "'", "'" + terms.model + "'");
+  check_same_model(model, terms.model);
   check_same("hidden", chunk.hidden, terms.hidden);
   check_same("dtype", to_string(chunk.dtype), to_string(terms.dtype));
   check_same("rows", chunk.rows, terms.rows);
@@ -53,8 +49,8 @@ void add_rows(Batch& batch, std::string_view what, LocalRegion source, std::uint
             Copy{offset + shard.start * row_bytes, slot.begin, bytes});
 }
 
-Delivery deliver(const EmbeddingChunk& chunk, const EmbeddingTerms& terms, std::uint32_t rank) {
-  const Shard shard = terms.shard ? shard_of(chunk.rows, terms.tp_size, rank) : Shard{0, chunk.rows};
+Delivery deliver(const EmbeddingChunk& chunk, const EmbeddingTerms& terms, const Ask& ask) {
+  const Shard shard = terms.shard ? shard_of(chunk.rows, ask.fanout.tp_size, ask.rank) : Shard{0, chunk.rows};
   const std::uint64_t row_bytes = tensor_bytes(1, chunk.hidden, chunk.dtype);
   Delivery delivery;
   add_rows(delivery.batch, "rows", chunk.source, chunk.offset, row_bytes, shard, terms.slot);
@@ -75,16 +71,6 @@ std::uint64_t tensor_bytes(std::uint64_t rows, std::uint32_t hidden, DType dtype
   return wraps ? std::numeric_limits<std::uint64_t>::max() : bytes;
 }
 
-SenderChoice choose_sender(std::size_t senders, std::uint32_t tp_size, std::uint32_t tp_rank) {
-  if (senders == 0 || tp_size % senders != 0) {
-    throw Error(Status::mismatch,
-                fmt::format("tp_size differs: the receiver's {} is not a multiple of the sender's {}",
-                            tp_size, senders));
-  }
-  const auto each = static_cast<std::uint32_t>(tp_size / senders);
-  return {tp_rank / each, {tp_rank / each * each, each}};
-}
-
 Chunk plan_embedding(const EmbeddingChunk& chunk, const std::string& model) {
   if (chunk.hidden == 0) throw Error(Status::invalid_argument, "hidden must be positive");
   check_source("rows", chunk.source, chunk.offset, tensor_bytes(chunk.rows, chunk.hidden, chunk.dtype));
@@ -94,17 +80,16 @@ Chunk plan_embedding(const EmbeddingChunk& chunk, const std::string& model) {
     check_source("deepstack rows", deepstack->source, deepstack->offset,
                  tensor_bytes(chunk.rows, chunk.hidden, chunk.dtype, deepstack->levels));
   }
-  return {[chunk, model](std::span<const Ask* const> asks) {
+  return {[chunk, model](std::span<const Ask* const> asks, std::any&) {
     std::vector<Delivery> deliveries;
-    std::optional<std::pair<std::uint32_t, bool>> sharding;
+    std::optional<bool> sharding;
     for (const Ask* ask : asks) {
-      const auto terms = wire::decode<EmbeddingTerms>(ask->terms);
+      const auto terms = decode_terms<EmbeddingTerms>(*ask);
       check_terms(chunk, model, terms);
-      const std::pair theirs{terms.tp_size, terms.shard};
-      if (std::exchange(sharding, theirs).value_or(theirs) != theirs) {
-        throw Error(Status::mismatch, "the receiving ranks differ in tp_size or in whether they shard");
+      if (std::exchange(sharding, terms.shard).value_or(terms.shard) != terms.shard) {
+        throw Error(Status::mismatch, "the receiving ranks differ in whether they shard");
       }
-      deliveries.push_back(deliver(chunk, terms, ask->rank));
+      deliveries.push_back(deliver(chunk, terms, *ask));
     }
     return deliveries;
   }};

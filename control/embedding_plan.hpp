@@ -10,33 +10,26 @@ namespace kvferry::control {
 
 /// What a receiver expects, and its slot.
 struct EmbeddingTerms {
+  static constexpr Cargo cargo = Cargo::embeddings;
+
   std::string model{};
   std::uint64_t rows = 0;
   std::uint32_t hidden = 0;
   DType dtype = DType::bfloat16;
   std::uint32_t levels = 0;
   bool any_levels = false;
-  std::uint32_t tp_size = 1;
   bool shard = true;
   Extent slot{};
   Extent deepstack_slot{};
 
   static auto members(auto& self) {
-    return std::tie(self.model, self.rows, self.hidden, self.dtype, self.levels, self.any_levels,
-                    self.tp_size, self.shard, self.slot, self.deepstack_slot);
+    return std::tie(self.model, self.rows, self.hidden, self.dtype, self.levels, self.any_levels, self.shard,
+                    self.slot, self.deepstack_slot);
   }
 };
 
 /// Saturates instead of wrapping.
 std::uint64_t tensor_bytes(std::uint64_t rows, std::uint32_t hidden, DType dtype, std::uint32_t levels = 1);
-
-struct SenderChoice {
-  std::uint32_t sender = 0;
-  Fanout fanout{};
-};
-
-/// Throws Error unless the receivers divide evenly among the senders.
-SenderChoice choose_sender(std::size_t senders, std::uint32_t tp_size, std::uint32_t tp_rank);
 
 /// Throws Error if the chunk is malformed or lies outside its regions. Each delivery's note gives the levels.
 Chunk plan_embedding(const EmbeddingChunk& chunk, const std::string& model);

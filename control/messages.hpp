@@ -11,15 +11,29 @@
 
 namespace kvferry::control {
 
-/// The receiving ranks that one sender serves.
+/// The receiving ranks that one sender serves: the same TP ranks of every PP stage. A rank's number is
+/// stage x tp_size + TP rank.
 struct Fanout {
-  static constexpr std::uint32_t max_count = 4096;
+  static constexpr std::uint32_t max_size = 4096;
 
   std::uint32_t first = 0;
   std::uint32_t count = 1;
+  std::uint32_t tp_size = 1;
+  std::uint32_t stages = 1;
 
+  [[nodiscard]] std::uint64_t size() const { return std::uint64_t{count} * stages; }
+  [[nodiscard]] std::uint32_t rank(std::uint32_t index) const {
+    return index / count * tp_size + first + index % count;
+  }
+  [[nodiscard]] bool contains(std::uint32_t rank) const {
+    return std::uint64_t{first} + count <= tp_size && tp_size > 0 && rank / tp_size < stages &&
+           rank % tp_size - first < count;
+  }
   friend bool operator==(const Fanout&, const Fanout&) = default;
 };
+
+/// The first byte of a receiver's terms.
+enum class Cargo : std::uint8_t { embeddings, kv };
 
 /// How long one side will still wait.
 struct Patience {
@@ -37,6 +51,8 @@ struct Patience {
 
 /// Receiver to sender. Without terms it only announces a rank that has no space yet.
 struct Ask {
+  static constexpr std::size_t max_terms_bytes = 32 << 20;
+
   RoomId room = 0;
   WindowId window = no_window;  ///< Names this rank's part in the room from here on.
   std::uint32_t rank = 0;
@@ -61,13 +77,13 @@ struct Stop {
   }
 };
 
-/// Sender to receiver, when a room is slow: bytes have started to move, so a new deadline applies.
+/// Sender to receiver, when a room is slow: it now waits for something else, so a new deadline applies.
 struct Progress {
   WindowId window = no_window;
   Patience patience{};
-  bool writing = false;  ///< Otherwise it waits for its next chunk.
+  Awaiting awaiting = Awaiting::bytes;
 
-  static auto members(auto& self) { return std::tie(self.window, self.patience, self.writing); }
+  static auto members(auto& self) { return std::tie(self.window, self.patience, self.awaiting); }
 };
 
 /// Sender to receiver: the room has failed. Success needs no message but the answer to each write.

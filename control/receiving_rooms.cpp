@@ -3,18 +3,39 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <unordered_set>
 
 namespace kvferry::control {
 
 ReceivingRooms::Room* ReceivingRooms::find_open(WindowId window) {
   const auto found = rooms_.find(window);
-  return found == rooms_.end() || found->second.phase == Phase::draining ? nullptr : &found->second;
+  return found == rooms_.end() || found->second.awaiting == Awaiting::stop ? nullptr : &found->second;
 }
 
 void ReceivingRooms::open(WindowId window, RoomId room, std::string bootstrap, Clock::time_point now) {
   actions_.emplace_back(Locate{window, bootstrap, room});
   rooms_.emplace(window, Room{.id = room, .bootstrap = std::move(bootstrap), .opened = now});
+}
+
+void ReceivingRooms::open_beside(WindowId window, WindowId sibling) {
+  const Room& room = rooms_.at(sibling);
+  rooms_.emplace(window, Room{.id = room.id, .bootstrap = room.bootstrap, .opened = room.opened});
+}
+
+std::vector<OpenRoom> ReceivingRooms::open_rooms() const {
+  std::map<RoomId, Awaiting> earliest;
+  for (const auto& [window, room] : rooms_) {
+    Awaiting awaiting = room.awaiting;
+    if (awaiting != Awaiting::stop && !room.asked())
+      awaiting = room.meeting ? Awaiting::space : Awaiting::other_side;
+    Awaiting& known = earliest.try_emplace(room.id, awaiting).first->second;
+    known = std::min(known, awaiting);
+  }
+  std::vector<OpenRoom> open;
+  open.reserve(earliest.size());
+  for (const auto& [room, awaiting] : earliest) open.push_back({room, awaiting});
+  return open;
 }
 
 void ReceivingRooms::grant(WindowId window, Grant grant, Clock::time_point now) {
@@ -73,7 +94,7 @@ void ReceivingRooms::fail(WindowId window, const Outcome& outcome, Clock::time_p
 void ReceivingRooms::end(WindowId window, const Outcome& outcome, bool safe, Clock::time_point now) {
   Room& room = rooms_.at(window);
   if (room.asked()) actions_.emplace_back(CloseWindow{window});
-  room.phase = Phase::draining;
+  room.awaiting = Awaiting::stop;
   room.deadline = now + deadlines_.fence;
   owner_.on_ended(window, outcome, room.meeting ? room.meeting->transport : Transport::automatic, now);
   if (safe) leave(window, true, now);
@@ -89,29 +110,35 @@ void ReceivingRooms::on(LinkId link, const Message& message, Clock::time_point n
   const auto found = rooms_.find(window);
   if (found == rooms_.end() || !found->second.meeting || found->second.meeting->link != link) return;
   Room& room = found->second;
-  if (room.phase == Phase::draining) {
+  if (room.awaiting == Awaiting::stop) {
     if (std::holds_alternative<Drained>(message)) leave(window, true, now);
   } else if (const auto* ended = std::get_if<Ended>(&message)) {
     fail(window, as_failure(ended->outcome), now);
   } else if (const auto* progress = std::get_if<Progress>(&message)) {
-    room.phase = progress->writing ? Phase::moving : Phase::between_chunks;
-    const auto ours = now + (progress->writing ? deadlines_.transfer : deadlines_.peer);
-    room.deadline = std::min(ours, progress->patience.deadline(now) + grace);
+    room.awaiting = std::clamp(progress->awaiting, Awaiting::other_side, Awaiting::bytes);
+    const std::array limits = {deadlines_.peer, deadlines_.space, deadlines_.peer, deadlines_.transfer};
+    room.deadline =
+        std::min(now + limits.at(static_cast<std::size_t>(room.awaiting)), progress->patience.deadline(now)) +
+        grace;
   }
 }
 
-bool ReceivingRooms::count_chunk(Room& room, const Mark& mark, std::uint64_t bytes) {
-  const std::size_t seen = room.chunks_in.size();
-  const bool past_the_last =
-      room.last_note ? mark.chunk >= seen || mark.last : mark.last && mark.chunk < seen;
-  if (mark.chunk >= max_chunks || past_the_last || (mark.chunk < seen && room.chunks_in[mark.chunk])) {
-    throw Error(Status::out_of_bounds, fmt::format("chunk {} is repeated or out of range", mark.chunk));
+bool ReceivingRooms::count_chunk(Room& room, const Mark& mark) {
+  const auto out_of_range = [](std::uint32_t chunk) {
+    return Error(Status::out_of_bounds, fmt::format("chunk {} is repeated or out of range", chunk));
+  };
+  if (mark.chunk >= max_chunks || mark.chunk < room.next_chunk ||
+      !room.early_chunks.emplace(mark.chunk, mark).second) {
+    throw out_of_range(mark.chunk);
   }
-  if (mark.chunk >= seen) room.chunks_in.resize(mark.chunk + 1);
-  room.chunks_in[mark.chunk] = true;
-  room.bytes += bytes;
-  if (mark.last) room.last_note = mark.note;
-  return ++room.chunk_count == room.chunks_in.size() && room.last_note;
+  while (const auto next = room.early_chunks.extract(room.next_chunk)) {
+    ++room.next_chunk;
+    if (next.mapped().last && !room.early_chunks.empty())
+      throw out_of_range(room.early_chunks.begin()->first);
+    owner_.on_chunk(mark.window, next.mapped(), room.bytes);
+    if (next.mapped().last) return true;
+  }
+  return false;
 }
 
 std::optional<Outcome> ReceivingRooms::on_arrival(LinkId link, const Mark& mark, std::uint64_t bytes,
@@ -120,12 +147,12 @@ std::optional<Outcome> ReceivingRooms::on_arrival(LinkId link, const Mark& mark,
   if (found == rooms_.end() || !found->second.asked() || found->second.meeting->link != link)
     return std::nullopt;
   Room& room = found->second;
-  if (room.phase == Phase::draining) return std::nullopt;
+  if (room.awaiting == Awaiting::stop) return std::nullopt;
   if (placement.status == Status::cancelled) return placement;  // The sender ends the room, and knows why.
   try {
     if (!placement.landed()) throw Error(placement);
-    if (!count_chunk(room, mark, bytes)) return Outcome();
-    owner_.check_delivery(mark.window, room.bytes, *room.last_note);
+    room.bytes += bytes;
+    if (!count_chunk(room, mark)) return Outcome();
   } catch (const Error& error) {
     const Outcome outcome{error.status(), fmt::format("room {}: {}", room.id, error.what())};
     fail(mark.window, outcome, now);
@@ -159,7 +186,7 @@ std::string ReceivingRooms::overdue(const Room& room, Clock::time_point now) con
   }
   if (!room.grant && now >= room.opened + deadlines_.space) return "the receiver had no space for it";
   if (!room.asked() || now < room.deadline) return "";
-  return room.phase == Phase::moving ? "its bytes were still moving" : "the sender's data did not come";
+  return room.awaiting == Awaiting::bytes ? "its bytes were still moving" : "the sender's data did not come";
 }
 
 void ReceivingRooms::tick(Clock::time_point now,
@@ -168,7 +195,7 @@ void ReceivingRooms::tick(Clock::time_point now,
   std::vector<std::pair<WindowId, std::string>> late;
   for (auto& [window, room] : rooms_) {
     if (room.meeting) links.insert(room.meeting->link);
-    if (room.phase == Phase::draining) {
+    if (room.awaiting == Awaiting::stop) {
       if (now < room.deadline) continue;
       room.deadline = Clock::time_point::max();
       actions_.emplace_back(Fence{room.meeting->link});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -33,8 +34,9 @@ class RoomOwner {
   RoomOwner& operator=(const RoomOwner&) = delete;
   virtual ~RoomOwner() = default;
 
-  /// Every chunk is in. Throws Error unless `bytes`, with the last chunk's note, is what was granted.
-  virtual void check_delivery(WindowId window, std::uint64_t bytes, const std::string& note) = 0;
+  /// A chunk and all those before it are in. Throws Error to fail the room, as it must if the chunk is the
+  /// last and the bytes so far are not what was granted.
+  virtual void on_chunk(WindowId window, const Mark& mark, std::uint64_t bytes_so_far) = 0;
   virtual void on_ended(WindowId window, const Outcome& outcome, Transport transport,
                         Clock::time_point now) = 0;
   /// Unless `safe`, the grant could not be proved out of the sender's reach, and never will be.
@@ -50,6 +52,8 @@ class ReceivingRooms {
       : deadlines_(deadlines), owner_(owner), actions_(actions) {}
 
   void open(WindowId window, RoomId room, std::string bootstrap, Clock::time_point now);
+  /// A further sender of an open room, which has been found already.
+  void open_beside(WindowId window, WindowId sibling);
   /// These two do nothing to a room that has ended.
   void grant(WindowId window, Grant grant, Clock::time_point now);
   void fail(WindowId window, const Outcome& outcome, Clock::time_point now);
@@ -67,24 +71,23 @@ class ReceivingRooms {
   /// `trouble` says what, if anything, is wrong with a bootstrap server.
   void tick(Clock::time_point now, const std::function<std::string(const std::string&)>& trouble);
 
+  [[nodiscard]] bool is_open(WindowId window) { return find_open(window) != nullptr; }
+  [[nodiscard]] std::vector<OpenRoom> open_rooms() const;
   [[nodiscard]] std::size_t size() const { return rooms_.size(); }
 
  private:
-  enum class Phase : std::uint8_t { waiting, moving, between_chunks, draining };
-
   struct Room {
     RoomId id = 0;
     std::string bootstrap{};
     Clock::time_point opened{};
-    Clock::time_point deadline{};  // Once it has a grant.
-    Phase phase = Phase::waiting;
+    Clock::time_point deadline{};        // Once it has a grant.
+    Awaiting awaiting = Awaiting::data;  // Once it has asked.
     std::string unreachable{};
     std::optional<Meeting> meeting{};
     std::optional<Grant> grant{};
     std::uint64_t bytes = 0;
-    std::vector<bool> chunks_in{};
-    std::uint32_t chunk_count = 0;
-    std::optional<std::string> last_note{};
+    std::uint32_t next_chunk = 0;
+    std::map<std::uint32_t, Mark> early_chunks{};
 
     [[nodiscard]] bool asked() const { return meeting && grant; }
   };
@@ -92,7 +95,7 @@ class ReceivingRooms {
   Room* find_open(WindowId window);
   void ask(WindowId window, Room& room, Clock::time_point now);
   /// True once every chunk is in. Throws Error.
-  static bool count_chunk(Room& room, const Mark& mark, std::uint64_t bytes);
+  bool count_chunk(Room& room, const Mark& mark);
   void end(WindowId window, const Outcome& outcome, bool safe, Clock::time_point now);
   void leave(WindowId window, bool safe, Clock::time_point now);
   [[nodiscard]] std::string overdue(const Room& room, Clock::time_point now) const;

@@ -33,13 +33,28 @@ void RequestBook::stage(RequestId request, std::size_t items) {
   if (by_id_.contains(request)) {
     throw Error(Status::invalid_argument, fmt::format("request {} is already staged", request));
   }
-  by_id_.emplace(request, in_order_.insert(in_order_.end(), {request, std::vector<bool>(items)}));
+  const Request staged{
+      .id = request, .landed = std::vector<bool>(items), .quiet = ending_ == Ending::with_items};
+  by_id_.emplace(request, in_order_.insert(in_order_.end(), staged));
 }
 
 void RequestBook::on_landed(RequestId request, std::size_t item) {
   Request& staged = *by_id_.at(request);
   staged.landed.at(item) = true;
   while (staged.leading < staged.landed.size() && staged.landed[staged.leading]) ++staged.leading;
+}
+
+void RequestBook::on_quiet(RequestId request, bool safe) {
+  Request& staged = *by_id_.at(request);
+  staged.quiet = true;
+  staged.safe = safe;
+}
+
+// Reduced by MIN, the two marks survive only if every rank has failed and is quiet.
+std::int32_t RequestBook::count_of(const Request& request) const {
+  if (ending_ == Ending::when_quiet && request.failure && request.quiet)
+    return request.safe ? Poll::stopped : Poll::unstoppable;
+  return static_cast<std::int32_t>(request.leading);
 }
 
 bool RequestBook::fail(RequestId request, const Outcome& outcome) {
@@ -55,10 +70,10 @@ Poll RequestBook::poll() const {
   poll.codes.reserve(by_id_.size());
   poll.landed.reserve(by_id_.size());
   for (const Request& request : in_order_) {
-    const std::int32_t code = request.leading == request.landed.size() ? Poll::complete : Poll::receiving;
+    const std::int32_t code = request.complete() ? Poll::complete : Poll::receiving;
     poll.requests.push_back(request.id);
     poll.codes.push_back(request.failure ? Poll::failed : code);
-    poll.landed.push_back(static_cast<std::int32_t>(request.leading));
+    poll.landed.push_back(count_of(request));
   }
   return poll;
 }
@@ -74,9 +89,10 @@ void RequestBook::check(const Poll& agreed) {
     }
     const Request& request = *found->second;
     const std::int32_t code = agreed.codes[i];
-    const auto landed = static_cast<std::size_t>(agreed.landed[i]);
-    if (code < Poll::failed || code > Poll::complete || landed > request.leading ||
-        (code == Poll::complete && landed != request.landed.size())) {
+    const std::int32_t most =
+        code == Poll::failed ? count_of(request) : static_cast<std::int32_t>(request.leading);
+    if (code < Poll::failed || code > Poll::complete || agreed.landed[i] < 0 || agreed.landed[i] > most ||
+        (code == Poll::complete && !request.complete())) {
       throw Error(
           Status::invalid_argument,
           fmt::format("request {} cannot have code {} with {} items landed: this rank has {} of {}; reduce "
@@ -97,12 +113,14 @@ std::vector<RequestBook::Settlement> RequestBook::settle(const Poll& agreed) {
     Request& request = *found->second;
     Settlement settlement{request.id, request.handed_out, request.handed_out};
     if (agreed.codes[i] == Poll::failed) {
-      settlement.ending =
-          request.failure.value_or(Outcome{Status::failed, "the request failed on another rank"});
+      settlement.failed_elsewhere = fail(request.id, failed_elsewhere());
+      settlement.held = agreed.landed[i] == Poll::unstoppable;
+      if (ending_ == Ending::with_items || agreed.landed[i] >= Poll::unstoppable)
+        settlement.ending = request.failure;
     } else {
-      request.handed_out = std::max(request.handed_out, static_cast<std::size_t>(agreed.landed[i]));
-      settlement.end_item = request.handed_out;
       if (agreed.codes[i] == Poll::complete) settlement.ending.emplace();
+      const std::size_t landed = settlement.ending ? request.landed.size() : agreed.landed[i];
+      settlement.end_item = request.handed_out = std::max(request.handed_out, landed);
     }
     if (settlement.ending) {
       in_order_.erase(found->second);

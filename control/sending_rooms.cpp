@@ -25,7 +25,7 @@ SendingRooms::Receiver* SendingRooms::Room::find(LinkId link, WindowId window) {
 }
 
 bool SendingRooms::Room::everyone_came() const {
-  return !receivers.empty() && receivers.size() == receivers.front().ask.fanout.count;
+  return !receivers.empty() && receivers.size() == receivers.front().ask.fanout.size();
 }
 
 bool SendingRooms::Room::everyone_asked() const {
@@ -34,6 +34,34 @@ bool SendingRooms::Room::everyone_asked() const {
 
 bool SendingRooms::Room::writing() const { return std::ranges::any_of(receivers, &Receiver::open_writes); }
 
+Awaiting SendingRooms::Room::awaiting() const {
+  if (failure) return Awaiting::stop;
+  if (!everyone_came()) return Awaiting::other_side;
+  if (!everyone_asked()) return Awaiting::space;
+  return writing() ? Awaiting::bytes : Awaiting::data;
+}
+
+// The receivers' deadlines are kept here too, because only we know who is missing. Waiting for space is for
+// those who have none to limit.
+Clock::time_point SendingRooms::Room::next_deadline() const {
+  if (written_chunks > 0) return deadline;
+  const bool for_space = awaiting() == Awaiting::space;
+  Clock::time_point next = for_space ? Clock::time_point::max() : deadline;
+  for (const Receiver& receiver : receivers) {
+    if (!for_space || !receiver.has_asked()) next = std::min(next, receiver.deadline);
+  }
+  return next;
+}
+
+std::vector<OpenRoom> SendingRooms::open_rooms() const {
+  std::vector<OpenRoom> open;
+  for (const auto& [id, room] : rooms_) {
+    if (room.begun) open.push_back({id, room.awaiting()});
+  }
+  std::ranges::sort(open, {}, &OpenRoom::room);
+  return open;
+}
+
 bool SendingRooms::begin(RoomId id, Clock::time_point now) {
   if (EndedRooms::Entry* ended = ended_.find(id)) {
     if (std::exchange(ended->begun, true)) return false;
@@ -41,11 +69,12 @@ bool SendingRooms::begin(RoomId id, Clock::time_point now) {
     actions_.emplace_back(Release{id, ended->outcome});
     return true;
   }
-  if (rooms_.size() >= max_open_rooms && !rooms_.contains(id)) {
+  if (begun_rooms_ >= max_open_rooms) {
     throw Error(Status::too_large, fmt::format("a sender holds at most {} open rooms", max_open_rooms));
   }
   Room& room = rooms_[id];
   if (std::exchange(room.begun, true)) return false;
+  ++begun_rooms_;
   room.deadline = now + deadlines_.peer;
   actions_.emplace_back(Claim{id});
   return true;
@@ -80,11 +109,14 @@ void SendingRooms::fail_all(const Outcome& outcome, Clock::time_point now) {
 
 // Why this receiver alone cannot take part, if so.
 std::optional<Outcome> SendingRooms::refusal(LinkId link, const Ask& ask) {
-  if (ask.fanout.count > Fanout::max_count || ask.rank < ask.fanout.first ||
-      ask.rank - ask.fanout.first >= ask.fanout.count || ask.window == no_window) {
+  if (!ask.fanout.contains(ask.rank) || ask.window == no_window) {
     return Outcome{Status::mismatch,
-                   fmt::format("rank {} is not one of {} ranks from {}, or those are over {}", ask.rank,
-                               ask.fanout.count, ask.fanout.first, Fanout::max_count)};
+                   fmt::format("rank {} is not one of those that this sender serves", ask.rank)};
+  }
+  if (ask.fanout.size() > Fanout::max_size || ask.terms.size() > Ask::max_terms_bytes) {
+    return Outcome{Status::too_large,
+                   fmt::format("a sender serves at most {} ranks a room, with grants of at most {} bytes",
+                               Fanout::max_size, Ask::max_terms_bytes)};
   }
   if (const EndedRooms::Entry* ended = ended_.find(ask.room)) {
     if (!ended->outcome.landed()) return ended->outcome;
@@ -106,8 +138,9 @@ std::optional<Outcome> SendingRooms::refusal(LinkId link, const Ask& ask) {
   }
   const Fanout& fanout = room.receivers.front().ask.fanout;
   if (fanout == ask.fanout) return std::nullopt;
-  return Outcome{Status::mismatch, fmt::format("tp_size differs: room {} is shared by {} ranks, not {}",
-                                               ask.room, fanout.count, ask.fanout.count)};
+  return Outcome{Status::mismatch,
+                 fmt::format("room {}'s receivers have tp_size {} and pp_size {}, not {} and {}", ask.room,
+                             fanout.tp_size, fanout.stages, ask.fanout.tp_size, ask.fanout.stages)};
 }
 
 void SendingRooms::on(LinkId link, Transport transport, Ask ask, Clock::time_point now) {
@@ -122,41 +155,55 @@ void SendingRooms::on(LinkId link, Transport transport, Ask ask, Clock::time_poi
   if (Receiver* known = room.find(link, ask.window)) {
     if (known->has_asked()) return;
     known->ask.terms = std::move(ask.terms);
+    // The time spent waiting for space is not counted against anyone.
     known->deadline = deadline;
+    for (Receiver& other : room.receivers)
+      other.deadline = other.has_asked() ? std::max(other.deadline, deadline) : other.deadline;
+    room.deadline = std::max(room.deadline, now + deadlines_.peer);
+    room.owes_progress = true;
   } else {
     room.receivers.push_back({link, std::move(ask), deadline});
+    room.owes_progress = room.awaiting() == Awaiting::space;
   }
   write_what_is_ready(entry, now);
 }
 
+void SendingRooms::on_ready(RoomId id, Clock::time_point now) {
+  if (const auto entry = rooms_.find(id); entry != rooms_.end()) write_what_is_ready(entry, now);
+}
+
 void SendingRooms::write_what_is_ready(Rooms::iterator entry, Clock::time_point now) {
   Room& room = entry->second;
-  if (room.unwritten.empty() || !room.everyone_asked()) return;
+  if (!room.everyone_asked()) return;
+  auto chunk = room.unwritten.begin();
+  try {
+    for (; chunk != room.unwritten.end() && (!chunk->ready || chunk->ready()); ++chunk) write(entry, *chunk);
+  } catch (const Error& error) {
+    return fail(entry, {error.status(), fmt::format("room {}: {}", entry->first, error.what())}, now);
+  }
+  if (chunk == room.unwritten.begin()) return;
+  room.unwritten.erase(room.unwritten.begin(), chunk);
+  room.deadline = now + deadlines_.transfer;
+  room.owes_progress = true;
+}
+
+void SendingRooms::write(Rooms::iterator entry, const Chunk& chunk) {
+  Room& room = entry->second;
   std::vector<const Ask*> asks;
   asks.reserve(room.receivers.size());
   for (const Receiver& receiver : room.receivers) asks.push_back(&receiver.ask);
-
-  for (const Chunk& chunk : std::exchange(room.unwritten, {})) {
-    std::shared_ptr<std::vector<Delivery>> deliveries;
-    try {
-      deliveries = std::make_shared<std::vector<Delivery>>(chunk.plan(asks));
-    } catch (const Error& error) {
-      return fail(entry, {error.status(), fmt::format("room {}: {}", entry->first, error.what())}, now);
-    }
-    for (std::size_t i = 0; i < asks.size(); ++i) {
-      Receiver& receiver = room.receivers[i];
-      Delivery& delivery = deliveries->at(i);
-      ++receiver.open_writes;
-      actions_.emplace_back(
-          Write{receiver.link,
-                entry->first,
-                {receiver.ask.window, room.written_chunks, chunk.last, std::move(delivery.note)},
-                {deliveries, &delivery.batch}});
-    }
-    ++room.written_chunks;
+  const auto deliveries = std::make_shared<std::vector<Delivery>>(chunk.plan(asks, room.memo));
+  for (std::size_t i = 0; i < asks.size(); ++i) {
+    Receiver& receiver = room.receivers[i];
+    Delivery& delivery = deliveries->at(i);
+    ++receiver.open_writes;
+    actions_.emplace_back(
+        Write{receiver.link,
+              entry->first,
+              {receiver.ask.window, room.written_chunks, chunk.last, std::move(delivery.note)},
+              {deliveries, &delivery.batch}});
   }
-  room.deadline = now + deadlines_.transfer;
-  room.owes_progress = true;
+  ++room.written_chunks;
 }
 
 void SendingRooms::on(LinkId link, const Stop& stop, Clock::time_point now) {
@@ -220,6 +267,7 @@ void SendingRooms::conclude_if_done(Rooms::iterator entry, Clock::time_point now
   if (room.writing() || !(room.failure || room.all_written())) return;
   const Outcome outcome = room.failure.value_or(Outcome());
   if (room.begun) {
+    --begun_rooms_;
     concluded_.push_back({entry->first, outcome, room.transport});
     actions_.emplace_back(Release{entry->first, outcome});
   }
@@ -249,20 +297,15 @@ void SendingRooms::check_time(Rooms::iterator entry, Clock::time_point now,
     return;
   }
 
-  // Waiting for space is the receivers' to limit. Their deadlines are kept here because only we know who is
-  // missing.
-  const bool started = room.written_chunks > 0;
-  const bool only_space_is_missing = room.everyone_came() && !room.unwritten.empty();
-  bool late = now >= room.deadline && !only_space_is_missing;
-  for (const Receiver& receiver : room.receivers) {
-    late = late || (!started && now >= receiver.deadline);
-    if (room.owes_progress) {
-      const Progress progress{receiver.ask.window, Patience::until(room.deadline, now), room.writing()};
-      actions_.emplace_back(Send{receiver.link, progress});
+  const Clock::time_point deadline = room.next_deadline();
+  if (now < deadline) {
+    if (!std::exchange(room.owes_progress, false)) return;
+    for (const Receiver& receiver : room.receivers) {
+      const Progress progress{receiver.ask.window, Patience::until(deadline, now), room.awaiting()};
+      if (receiver.has_asked()) actions_.emplace_back(Send{receiver.link, progress});
     }
+    return;
   }
-  room.owes_progress = false;
-  if (!late) return;
   std::string reason = fmt::format("room {} ran out of time: {}", entry->first, awaited(room));
   if (const std::string cause = room.everyone_came() ? "" : trouble(); !cause.empty()) reason += "; " + cause;
   fail(entry, {Status::timed_out, reason}, now);
@@ -274,7 +317,8 @@ std::string SendingRooms::awaited(const Room& room) {
   const Fanout fanout = room.receivers.front().ask.fanout;
   std::vector<std::uint32_t> absent;
   std::vector<std::uint32_t> full;
-  for (std::uint32_t rank = fanout.first; rank - fanout.first < fanout.count; ++rank) {
+  for (std::uint32_t index = 0; index < fanout.size(); ++index) {
+    const std::uint32_t rank = fanout.rank(index);
     const auto found = std::ranges::find(room.receivers, rank, [](const Receiver& r) { return r.ask.rank; });
     if (found == room.receivers.end()) {
       absent.push_back(rank);
@@ -285,6 +329,8 @@ std::string SendingRooms::awaited(const Room& room) {
   std::vector<std::string> parts;
   if (!room.begun) parts.emplace_back("the sender never began it");
   if (room.begun && room.unwritten.empty()) parts.emplace_back("the sender was still waiting for its data");
+  if (!room.unwritten.empty() && room.everyone_asked())
+    parts.emplace_back("the sender's data was never ready");
   if (!absent.empty()) parts.push_back(fmt::format("receiver {} never came", name_ranks(absent)));
   if (!full.empty()) parts.push_back(fmt::format("receiver {} had no space", name_ranks(full)));
   return fmt::format("{}", fmt::join(parts, ", and "));

@@ -1,6 +1,7 @@
 // The sender's half of the room protocol.
 #pragma once
 
+#include <any>
 #include <functional>
 #include <optional>
 #include <span>
@@ -18,11 +19,13 @@ struct Delivery {
   std::string note{};
 };
 
-/// Data that is ready to go.
 struct Chunk {
-  /// Gives a delivery for each ask, or throws Error, and then no byte moves.
-  std::function<std::vector<Delivery>(std::span<const Ask* const> asks)> plan{};
+  /// Gives a delivery for each ask, or throws Error, and then no byte moves. `memo` starts empty, and is
+  /// kept from one of the room's chunks to the next.
+  std::function<std::vector<Delivery>(std::span<const Ask* const> asks, std::any& memo)> plan{};
   bool last = true;
+  /// If given, this chunk and those after it wait until it is true at an on_ready().
+  std::function<bool()> ready{};
 };
 
 class SendingRooms {
@@ -38,6 +41,7 @@ class SendingRooms {
 
   void on(LinkId link, Transport transport, Ask ask, Clock::time_point now);
   void on(LinkId link, const Stop& stop, Clock::time_point now);
+  void on_ready(RoomId id, Clock::time_point now);
   /// A Write has its outcome, and its source is free.
   void on_written(RoomId id, LinkId link, WindowId window, const Outcome& outcome, Clock::time_point now);
   /// The bootstrap server says that the room cannot go ahead.
@@ -48,6 +52,7 @@ class SendingRooms {
 
   std::vector<Concluded> take_concluded() { return std::exchange(concluded_, {}); }
   [[nodiscard]] bool has_concluded() const { return !concluded_.empty(); }
+  [[nodiscard]] std::vector<OpenRoom> open_rooms() const;
   [[nodiscard]] bool empty() const { return rooms_.empty(); }
 
  private:
@@ -67,6 +72,7 @@ class SendingRooms {
     std::vector<Receiver> receivers{};
     Transport transport = Transport::automatic;
     std::vector<Chunk> unwritten{};
+    std::any memo{};
     std::uint32_t written_chunks = 0;
     bool has_last_chunk = false;
     bool owes_progress = false;
@@ -76,6 +82,8 @@ class SendingRooms {
     [[nodiscard]] bool everyone_came() const;
     [[nodiscard]] bool everyone_asked() const;
     [[nodiscard]] bool writing() const;
+    [[nodiscard]] Awaiting awaiting() const;
+    [[nodiscard]] Clock::time_point next_deadline() const;
     [[nodiscard]] bool all_written() const { return has_last_chunk && unwritten.empty(); }
   };
 
@@ -83,6 +91,7 @@ class SendingRooms {
 
   [[nodiscard]] std::optional<Outcome> refusal(LinkId link, const Ask& ask);
   void write_what_is_ready(Rooms::iterator entry, Clock::time_point now);
+  void write(Rooms::iterator entry, const Chunk& chunk);
   void fail(Rooms::iterator entry, const Outcome& outcome, Clock::time_point now);
   void conclude_if_done(Rooms::iterator entry, Clock::time_point now);
   void check_time(Rooms::iterator entry, Clock::time_point now, const std::function<std::string()>& trouble);
@@ -91,6 +100,7 @@ class SendingRooms {
   const Deadlines deadlines_;
   Actions& actions_;
   Rooms rooms_;
+  std::size_t begun_rooms_ = 0;  // Limited apart, so that no receiver can use up what begin() needs.
   EndedRooms ended_;
   std::vector<Concluded> concluded_;
 };

@@ -1,36 +1,27 @@
 #include "engine/receiving_side.hpp"
 
-#include "control/embedding_plan.hpp"
-
 namespace kvferry {
 
-ReceivingSide::ReceivingSide(std::shared_ptr<EngineCore> core, const EmbeddingReceiverConfig& config)
+ReceivingSide::ReceivingSide(std::shared_ptr<EngineCore> core, const MakeIntake& make_intake)
     : RoomSide(std::move(core)),
-      tp_size_(config.tp_size),
-      tp_rank_(config.tp_rank),
-      intake_(config, hub().config().deadlines, actions_),
+      intake_(make_intake(hub().config().deadlines, actions_,
+                          [this](std::size_t count) { return hub().registry().new_window_ids(count); })),
       locator_(std::make_unique<bootstrap::Locator>(
           hub().secret(), [this](WindowId window, const auto& senders, const Outcome& outcome) {
             on_found(window, senders, outcome);
           })) {}
 
-void ReceivingSide::stage(RequestId request, std::span<const EmbeddingItem> items) {
-  for (const EmbeddingItem& item : items) bootstrap::parse_url(item.bootstrap);
-  const WindowId first_window = hub().registry().new_window_ids(items.size());
-  apply([&](Clock::time_point now) { intake_.stage(request, items, first_window, now); });
-}
-
 Poll ReceivingSide::poll() {
   return apply([&](Clock::time_point) {
     news_.reset();
-    return intake_.poll();
+    return intake_->poll();
   });
 }
 
 void ReceivingSide::end_rooms(const Outcome& outcome, Clock::time_point now) {
-  const Poll staged = intake_.poll();
+  const Poll staged = intake_->poll();
   for (std::size_t i = staged.requests.size(); i-- > 0;) {  // From the last, so that no freed slot is leased.
-    if (staged.codes[i] == Poll::receiving) intake_.fail(staged.requests[i], outcome, now);
+    if (staged.codes[i] == Poll::receiving) intake_->fail(staged.requests[i], outcome, now);
   }
 }
 
@@ -52,53 +43,50 @@ void ReceivingSide::perform_own(control::Action& action) {
 
 void ReceivingSide::on_found(WindowId window, const bootstrap::Locator::Senders& senders,
                              const Outcome& outcome) {
-  if (!senders) return apply([&](Clock::time_point now) { intake_.rooms().on_over(window, outcome, now); });
-  control::SenderChoice choice;
-  std::shared_ptr<Link> link;
-  try {
-    choice = control::choose_sender(senders->size(), tp_size_, tp_rank_);
-    link = hub().link_to(senders->at(choice.sender));
-  } catch (const Error& error) {
-    return apply([&](Clock::time_point now) { intake_.rooms().fail(window, error.outcome(), now); });
+  if (!senders) return apply([&](Clock::time_point now) { intake_->rooms().on_over(window, outcome, now); });
+  const control::SenderSizes sizes{static_cast<std::uint32_t>(senders->ranks.size() / senders->pp_size),
+                                   senders->pp_size};
+  for (const control::Leg& leg :
+       apply([&](Clock::time_point now) { return intake_->on_found(window, sizes, now); })) {
+    const std::shared_ptr<Link> link = hub().link_to(senders->ranks.at(leg.sender));
+    link->when_open([self = std::static_pointer_cast<ReceivingSide>(shared_from_this()), leg,
+                     raw = link.get()](const Outcome& opened) { self->on_connected(leg, *raw, opened); });
   }
-  link->when_open(
-      [self = std::static_pointer_cast<ReceivingSide>(shared_from_this()), window, raw = link.get(),
-       choice](const Outcome& opened) { self->on_connected(window, *raw, choice.fanout, opened); });
 }
 
-void ReceivingSide::on_connected(WindowId window, const Link& link, control::Fanout fanout,
-                                 const Outcome& outcome) {
+void ReceivingSide::on_connected(const control::Leg& leg, const Link& link, const Outcome& outcome) {
+  const WindowId window = leg.window;
   apply([&](Clock::time_point now) {
     // Checked under the lock: a link that is not closing yet will tell us when it has closed.
     if (!link.closing()) {
-      return intake_.rooms().on_met(window, {link.id(), link.transport(), link.direct(), tp_rank_, fanout},
-                                    now);
+      return intake_->rooms().on_met(window,
+                                     {link.id(), link.transport(), link.direct(), leg.rank, leg.fanout}, now);
     }
     const bool was_open = link.transport() != Transport::automatic;
-    intake_.rooms().on_unreachable(window, was_open ? Outcome{Status::peer_lost, "the link closed"} : outcome,
-                                   now);
+    intake_->rooms().on_unreachable(window,
+                                    was_open ? Outcome{Status::peer_lost, "the link closed"} : outcome, now);
   });
 }
 
 void ReceivingSide::on_message(Link& link, control::Message& message) {
-  apply([&](Clock::time_point now) { intake_.rooms().on(link.id(), message, now); });
+  apply([&](Clock::time_point now) { intake_->rooms().on(link.id(), message, now); });
 }
 
 std::optional<Outcome> ReceivingSide::on_arrival(Link& link, const Arrival& arrival) {
   return apply([&](Clock::time_point now) {
-    return intake_.rooms().on_arrival(link.id(), arrival.mark, arrival.bytes, arrival.outcome, now);
+    return intake_->rooms().on_arrival(link.id(), arrival.mark, arrival.bytes, arrival.outcome, now);
   });
 }
 
 void ReceivingSide::on_link_closed(LinkId link, const Outcome& cause, bool fenced) {
-  apply([&](Clock::time_point now) { intake_.rooms().on_link_closed(link, cause, fenced, now); });
+  apply([&](Clock::time_point now) { intake_->rooms().on_link_closed(link, cause, fenced, now); });
 }
 
 void ReceivingSide::tick() {
   const auto trouble = [this](const std::string& url) {
     return locator_->trouble(bootstrap::parse_url(url));
   };
-  apply([&](Clock::time_point now) { intake_.rooms().tick(now, trouble); });
+  apply([&](Clock::time_point now) { intake_->rooms().tick(now, trouble); });
 }
 
 }  // namespace kvferry

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bootstrap/client.hpp"
-#include "control/embedding_intake.hpp"
+#include "control/intake.hpp"
 #include "engine/room_side.hpp"
 
 namespace kvferry {
@@ -9,15 +9,25 @@ namespace kvferry {
 /// Runs the receiver's half of the room protocol.
 class ReceivingSide : public RoomSide {
  public:
-  /// Throws Error for a bad configuration.
-  ReceivingSide(std::shared_ptr<EngineCore> core, const EmbeddingReceiverConfig& config);
+  using MakeIntake = std::function<std::unique_ptr<control::Intake>(const Deadlines&, control::Actions&,
+                                                                    control::NewWindows)>;
 
-  void stage(RequestId request, std::span<const EmbeddingItem> items);
-  Poll poll();
-  /// Runs `use(intake, now)` as one event.
-  auto with_intake(auto use) {
-    return apply([&](Clock::time_point now) { return use(intake_, now); });
+  /// Throws Error for a bad configuration.
+  template <class Intake>
+  static std::shared_ptr<ReceivingSide> open(const std::shared_ptr<EngineCore>& core, const auto& config) {
+    auto side = std::make_shared<ReceivingSide>(
+        core, [&](const Deadlines& deadlines, control::Actions& actions, auto new_windows) {
+          return std::make_unique<Intake>(config, deadlines, actions, std::move(new_windows));
+        });
+    core->attach(side);
+    return side;
   }
+  ReceivingSide(std::shared_ptr<EngineCore> core, const MakeIntake& make_intake);
+
+  Poll poll();
+  /// The intake may be used only inside apply().
+  using RoomSide::apply;
+  control::Intake& intake() { return *intake_; }
 
   [[nodiscard]] bool sends() const override { return false; }
   void on_message(Link& link, control::Message& message) override;
@@ -27,16 +37,14 @@ class ReceivingSide : public RoomSide {
 
  private:
   void end_rooms(const Outcome& outcome, Clock::time_point now) override;
-  bool has_rooms() override { return intake_.rooms().size() > 0; }
-  bool has_news() override { return intake_.take_news(); }
+  bool has_rooms() override { return intake_->rooms().size() > 0; }
+  bool has_news() override { return intake_->take_news(); }
   void perform_own(control::Action& action) override;
   void stop_bootstrap_client() override { locator_.reset(); }
   void on_found(WindowId window, const bootstrap::Locator::Senders& senders, const Outcome& outcome);
-  void on_connected(WindowId window, const Link& link, control::Fanout fanout, const Outcome& outcome);
+  void on_connected(const control::Leg& leg, const Link& link, const Outcome& outcome);
 
-  const std::uint32_t tp_size_;
-  const std::uint32_t tp_rank_;
-  control::EmbeddingIntake intake_;
+  const std::unique_ptr<control::Intake> intake_;
   std::unique_ptr<bootstrap::Locator> locator_;
 };
 

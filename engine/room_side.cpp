@@ -6,6 +6,8 @@ namespace kvferry {
 
 void RoomSide::end_all(const Outcome& outcome) {
   apply([&](Clock::time_point) { ending_ = ending_.value_or(outcome); });
+  std::unique_lock lock(mutex_);  // Another thread may be the one that tells the peers.
+  quiet_.wait(lock, [this] { return performing_.empty(); });
 }
 
 void RoomSide::close(const Outcome& outcome) {

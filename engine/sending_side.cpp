@@ -47,8 +47,17 @@ bool SendingSide::begin(RoomId room) {
   return apply([&](Clock::time_point now) { return rooms_.begin(room, now); });
 }
 
-void SendingSide::send(RoomId room, control::Chunk chunk) {
+void SendingSide::send(RoomId room, control::Chunk chunk, const std::optional<Ready>& ready) {
+  if (ready) chunk.ready = [signal = *ready] { return signal.is_set(); };
   apply([&](Clock::time_point now) { rooms_.send(room, std::move(chunk), now); });
+  if (!ready) return;
+  ready->then([this, alive = weak_from_this(), room] {
+    if (const auto held = alive.lock()) apply([&](Clock::time_point now) { rooms_.on_ready(room, now); });
+  });
+}
+
+std::vector<OpenRoom> SendingSide::open_rooms() {
+  return apply([&](Clock::time_point) { return rooms_.open_rooms(); });
 }
 
 void SendingSide::fail(RoomId room, std::string reason) {

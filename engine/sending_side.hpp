@@ -3,6 +3,7 @@
 #include "bootstrap/client.hpp"
 #include "control/sending_rooms.hpp"
 #include "engine/room_side.hpp"
+#include "kvferry/ready.hpp"
 
 namespace kvferry {
 
@@ -15,9 +16,10 @@ class SendingSide : public RoomSide {
   SendingSide(std::shared_ptr<EngineCore> core, SenderConfig config);
 
   bool begin(RoomId room);
-  void send(RoomId room, control::Chunk chunk);
+  void send(RoomId room, control::Chunk chunk, const std::optional<Ready>& ready);
   void fail(RoomId room, std::string reason);
   std::vector<Concluded> concluded();
+  std::vector<OpenRoom> open_rooms();
 
   [[nodiscard]] const SenderConfig& config() const { return config_; }
 

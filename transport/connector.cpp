@@ -15,6 +15,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <future>
 #include <list>
 #include <thread>
 
@@ -50,11 +51,10 @@ Outcome current_failure() {
 
 /// One handshake's connections and what it has made of them so far, under one deadline.
 struct Handshake {
-  explicit Handshake(asio::io_context& io) : deadline(io), resolver(io) {}
+  explicit Handshake(asio::io_context& io) : deadline(io) {}
 
   void expire() {
     expired = true;
-    resolver.cancel();
     for (Channel& channel : channels) channel.release();
   }
   void check_time() const {
@@ -62,7 +62,6 @@ struct Handshake {
   }
 
   asio::steady_timer deadline;
-  asio::ip::tcp::resolver resolver;
   bool expired = false;
   std::list<Channel> channels;
   Connection connection;
@@ -157,8 +156,18 @@ class Connector::Impl {
   }
 
   Async<Channel*> connect_by_name(Handshake& handshake, Address address) {
-    const std::string port = std::to_string(address.port);
-    const auto found = co_await handshake.resolver.async_resolve(address.host, port, asio::use_awaitable);
+    // Asio's own background lookup has one thread, on which a slow name would hold up every other peer.
+    std::packaged_task lookup([address] {
+      asio::io_context unused;
+      return asio::ip::tcp::resolver(unused).resolve(address.host, std::to_string(address.port));
+    });
+    auto result = lookup.get_future();
+    std::thread(std::move(lookup)).detach();
+    for (auto interval = 50us; result.wait_for(0s) != std::future_status::ready; interval += interval / 4) {
+      co_await pause(interval);
+      handshake.check_time();
+    }
+    const auto found = result.get();
     for (auto entry = found.begin();;) {
       const Endpoint endpoint = entry->endpoint();
       try {
@@ -255,8 +264,9 @@ class Connector::Impl {
 
   // Ports with the same number come first, because on a rail fabric only those are joined.
   Async<> try_ports(Handshake& handshake, Channel& first, std::size_t peer_ports) {
+    constexpr std::size_t max_shifts = 64;
     std::string tried;
-    for (std::size_t shift = 0; shift < peer_ports; ++shift) {
+    for (std::size_t shift = 0; shift < std::min(peer_ports, max_shifts); ++shift) {
       for (std::size_t port = 0; port < context_.fabric->port_count(); ++port) {
         const std::size_t peer_port = (port + shift) % peer_ports;
         try {

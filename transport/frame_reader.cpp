@@ -10,12 +10,14 @@ namespace {
 constexpr std::size_t slice_bytes = 256 << 10;
 
 void expect(bool in_order) {
-  if (!in_order) throw Error(Status::mismatch, "the peer broke the wire protocol");
+  if (!in_order) throw_broken_protocol();
 }
 
 }  // namespace
 
 bool FrameReader::pump() {
+  // A read that has been stopped ends only when we let go of it, and its answer may never go on.
+  if (incoming_ && incoming_->read && incoming_->read->local().revoked()) conclude(Access::revoked_outcome());
   std::size_t moved = 0;
   while (moved < slice_bytes) {
     const std::size_t bytes = step();

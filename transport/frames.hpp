@@ -44,6 +44,10 @@ struct Begin {
   }
 };
 
+[[noreturn]] inline void throw_broken_protocol() {
+  throw Error(Status::mismatch, "the peer broke the wire protocol");
+}
+
 /// Appends a frame whose body `fill(out)` appends.
 void append_frame(wire::Bytes& out, FrameKind kind, auto fill) {
   const std::size_t start = out.size();

@@ -273,10 +273,13 @@ void Link::on_frame(FrameKind kind, std::span<const std::byte> body) {
   std::visit([this](auto& content) { on(content); }, message);
 }
 
-void Link::on(Answer& answer) { on_ended(answer.transfer, std::move(answer.outcome)); }
+void Link::on(Answer& answer) {
+  if (answer.outcome.landed() && find_read(answer.transfer)) throw_broken_protocol();
+  on_ended(answer.transfer, std::move(answer.outcome));
+}
 
 void Link::on(Read& read) {
-  if (read.transfer == 0) throw Error(Status::mismatch, "the peer broke the wire protocol");
+  if (read.transfer == 0) throw_broken_protocol();
   const auto source = std::make_shared<const Pieces>(std::move(read.source));
   const auto refuse = [this, asked = read.transfer](Outcome outcome) {
     if (outcome.status == Status::out_of_bounds) context_.counters.refused_transfers.add();
@@ -318,6 +321,7 @@ void Link::on(RegionGone& gone) {
     lane->with_pipe([&](Pipe& pipe) {
       if (pipe.loans() != nullptr) pipe.loans()->forget_theirs(gone.region);
     });
+    context_.reactor.wake(*lane);  // That emptied its socket, of doorbells too.
   }
   const std::lock_guard lock(mutex_);
   remote_keys_.forget(gone.region);
@@ -351,7 +355,9 @@ void Link::tick(Clock::time_point now) {
 }
 
 void Link::check_life(bool work_open) {
-  silent_ticks_ = heard_.exchange(false) || !work_open ? 0 : silent_ticks_ + 1;
+  if (heard_.exchange(false)) silent_ticks_ = 0;
+  if (!work_open) return;
+  ++silent_ticks_;
   const long limit = std::max<long>(context_.silence / Reactor::tick_period, 4);
   if (silent_ticks_ == limit / 4) tell(Heartbeat{true});
   if (silent_ticks_ >= limit) {

@@ -168,7 +168,7 @@ void Reactor::run(const std::function<void(Clock::time_point)>& on_tick) {
     if (now >= next_tick) {
       on_tick(now);
       cool(true);
-      next_tick = now + tick_period;
+      next_tick = Clock::now() + tick_period;
     }
     if (waiters_ > 0 || (!wanted_ && now - last_left_.load() < back_to_back_gap)) {
       woken = sleep(State::napping, now + nap_length);

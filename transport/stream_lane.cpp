@@ -3,6 +3,14 @@
 #include <algorithm>
 
 namespace kvferry {
+namespace {
+
+Outcome outcome_of(const std::exception& failure) {
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  return {error != nullptr ? error->status() : Status::failed, failure.what()};
+}
+
+}  // namespace
 
 StreamLane::StreamLane(std::unique_ptr<Pipe> pipe, Reactor& reactor, Registry& registry, LinkId link,
                        std::shared_ptr<StreamHost> host, Broken on_broken)
@@ -69,20 +77,20 @@ Step StreamLane::drive_writer(bool arm) {
   if (!writer_ || write_failed_) return Step::idle;
   backlog_ = true;
   const bool sweep = revocations_ && revocations_.exchange(false);
-  if (inbox_filled_) {
-    const std::lock_guard inbox(inbox_mutex_);
-    writer_->take(inbox_messages_, inbox_transfers_);
-    trim(inbox_messages_);
-    inbox_filled_ = false;
-  }
   try {
+    if (inbox_filled_) {
+      const std::lock_guard inbox(inbox_mutex_);
+      writer_->take(inbox_messages_, inbox_transfers_);
+      trim(inbox_messages_);
+      inbox_filled_ = false;
+    }
     if (sweep) writer_->drop_revoked();
     if (arm) pipe_->arm(true);
     const bool moved = writer_->pump();
     backlog_ = !writer_->empty();
     return moved || sweep ? Step::worked : Step::idle;
-  } catch (const Error& error) {  // The reader reports it, because the peer's last words may explain it.
-    write_failure_ = error.outcome();
+  } catch (const std::exception& error) {  // The reader reports it: the peer's last words may explain it.
+    write_failure_ = outcome_of(error);
     write_failed_ = true;
     return Step::worked;
   }
@@ -101,10 +109,8 @@ Step StreamLane::drive_reader(bool arm) {
     if (reader_->has_more()) reactor_.wake(*this);
     if (moved || !write_failed) return moved ? Step::worked : Step::idle;
     cause = *write_failure_;
-  } catch (const Error& error) {
-    cause = error.outcome();
-  } catch (const std::bad_alloc&) {
-    cause = {Status::failed, "out of memory"};
+  } catch (const std::exception& error) {
+    cause = outcome_of(error);
   }
   broken_ = true;
   on_broken_(std::move(cause));
@@ -134,7 +140,7 @@ Step StreamLane::tear_down() {
   try {  // Last words, such as why the rooms end, go out if there is space for them.
     writer_->drop_revoked();
     writer_->pump();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then the peer has gone already.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then the peer has gone already.
   }
   writer_.reset();
   reader_.reset();

@@ -2,9 +2,7 @@
 // same time, except that an object must not be destroyed while it is in use.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,14 +10,15 @@
 
 #include "kvferry/dtype.hpp"
 #include "kvferry/export.hpp"
+#include "kvferry/ready.hpp"
 #include "kvferry/region.hpp"
 #include "kvferry/room.hpp"
 
 namespace kvferry {
 
-class Engine;
-class ReceivingSide;
-class SendingSide;
+namespace control {
+class EmbeddingIntake;
+}
 
 /// The rows that one rank takes.
 struct Shard {
@@ -48,36 +47,18 @@ struct EmbeddingChunk {
   std::uint32_t hidden = 0;
   DType dtype = DType::bfloat16;
   std::optional<DeepstackRows> deepstack{};
+  std::optional<Ready> ready{};
 };
 
-/// An engine has at most one at a time. Destroying it cancels its rooms and waits until their sources are
-/// free. Only wait() and the destructor block.
-class KVFERRY_API EmbeddingSender {
+/// Every encode rank holds the whole item, begins its room and sends it.
+class KVFERRY_API EmbeddingSender : public RoomSender {
  public:
   /// Throws Error for a bad configuration. The bootstrap server need not be up yet.
   EmbeddingSender(Engine& engine, const SenderConfig& config);
-  EmbeddingSender(const EmbeddingSender&) = delete;
-  EmbeddingSender& operator=(const EmbeddingSender&) = delete;
-  ~EmbeddingSender();
 
-  /// Opens a room, which concluded() will then report exactly once: at once, if its receiver has already
-  /// given up. False if this sender has begun the room before. Throws Error for another DP group's room.
-  [[nodiscard]] bool begin(RoomId room);
   /// Hands over the rows, which must not change until the room has concluded. Does nothing if the room has
   /// ended. Throws Error if it was not begun, already has its rows, or the rows lie outside their region.
   void send(const EmbeddingChunk& chunk);
-  /// Gives up, and tells the receivers why. Does nothing unless the room is open.
-  void fail(RoomId room, std::string reason);
-
-  /// Takes the rooms that have ended and whose sources are free.
-  [[nodiscard]] std::vector<Concluded> concluded();
-  /// Blocks until concluded() has something. False after `timeout`.
-  bool wait(std::chrono::milliseconds timeout);
-  /// Readable while concluded() has something. Poll it; do not read or close it.
-  [[nodiscard]] int descriptor();
-
- private:
-  std::shared_ptr<SendingSide> side_;
 };
 
 /// Slot `i` is the `slot_bytes` at `i x slot_bytes`. There are as many as fit in the region. On every rank,
@@ -135,20 +116,14 @@ struct SlotCounts {
   std::uint32_t held = 0;              ///< Of rooms that ended, until nothing can still write them.
 };
 
-/// Destroying it cancels its requests and waits until nothing can write its pools. Only wait() and the
-/// destructor block.
-class KVFERRY_API EmbeddingReceiver {
+class KVFERRY_API EmbeddingReceiver : public RoomReceiver {
  public:
   /// Throws Error for a bad configuration.
   EmbeddingReceiver(Engine& engine, const EmbeddingReceiverConfig& config);
-  EmbeddingReceiver(const EmbeddingReceiver&) = delete;
-  EmbeddingReceiver& operator=(const EmbeddingReceiver&) = delete;
-  ~EmbeddingReceiver();
 
   /// Every TP rank stages the same requests in the same order. Throws Error, and stages nothing, for an id
   /// that is still staged or a malformed URL.
   void stage(RequestId request, std::span<const EmbeddingItem> items);
-  [[nodiscard]] Poll poll();
   /// Takes poll()'s result, reduced over the TP ranks. It alone hands out items and ends requests. Throws
   /// Error, and changes nothing, if `agreed` claims more than this rank has.
   [[nodiscard]] Settled settle(const Poll& agreed);
@@ -156,18 +131,11 @@ class KVFERRY_API EmbeddingReceiver {
   void release(std::span<const SlotId> slots);
   /// The slots that settle() has handed out and release() has not taken back.
   [[nodiscard]] std::vector<SlotId> awaiting_release() const;
-  /// The request polls as failed from now on; settle() ends it. Does nothing unless it is staged.
-  void cancel(RequestId request);
-
+  /// A change in the held slots also ends wait().
   [[nodiscard]] SlotCounts slots() const;
-  /// Blocks until poll() or the number of held slots has changed since the last poll(). False after
-  /// `timeout`. Other ranks' progress does not end the wait.
-  bool wait(std::chrono::milliseconds timeout);
-  /// Readable while wait() would return at once. Poll it; do not read or close it.
-  [[nodiscard]] int descriptor();
 
  private:
-  std::shared_ptr<ReceivingSide> side_;
+  control::EmbeddingIntake& intake_;
 };
 
 }  // namespace kvferry

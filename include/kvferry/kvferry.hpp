@@ -4,4 +4,5 @@
 #include "kvferry/bootstrap.hpp"
 #include "kvferry/embedding.hpp"
 #include "kvferry/engine.hpp"
+#include "kvferry/kv.hpp"
 #include "kvferry/vmm.hpp"

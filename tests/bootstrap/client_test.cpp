@@ -130,10 +130,10 @@ TEST_CASE_METHOD(Site, "the sides meet, whichever comes first") {
   for (const RoomId room : {RoomId{0}, RoomId{UINT64_MAX}}) {
     b.publisher.claim(room);
     a.publisher.claim(room);
-    CHECK(receiver.find(0).senders == Group{"a:1", "b:1"});
+    CHECK(receiver.find(0).senders == Group{{"a:1", "b:1"}});
   }
-  CHECK(receiver.answers.take(UINT64_MAX).senders == Group{"a:1", "b:1"});
-  CHECK(receiver.answers.take(99).senders == Group{"a:1", "b:1"});
+  CHECK(receiver.answers.take(UINT64_MAX).senders == Group{{"a:1", "b:1"}});
+  CHECK(receiver.answers.take(99).senders == Group{{"a:1", "b:1"}});
   CHECK_FALSE(receiver.locator.cached(receiver.server, 0));
 }
 
@@ -150,7 +150,7 @@ TEST_CASE("servers are reached by name and over IPv6") {
   REQUIRE(server);
   Rank a("fd00::1", {server->url()});
   a.publisher.claim(7);
-  CHECK(Receiver(parse_url(server->url())).find(7).senders == Group{"[fd00::1]:1"});
+  CHECK(Receiver(parse_url(server->url())).find(7).senders == Group{{"[fd00::1]:1"}});
 }
 
 TEST_CASE_METHOD(Site, "both sides outlast a server that starts late and restarts empty") {
@@ -162,22 +162,22 @@ TEST_CASE_METHOD(Site, "both sides outlast a server that starts late and restart
   CHECK(eventually([&] { return mentions(a.publisher.trouble(), "refused"); }));
   CHECK(eventually([&] { return mentions(receiver.locator.trouble(receiver.server), "refused"); }));
   start(embedded);
-  CHECK(receiver.answers.take(1).senders == Group{"a:1"});
+  CHECK(receiver.answers.take(1).senders == Group{{"a:1"}});
   CHECK(receiver.locator.trouble(receiver.server).empty());
   CHECK(eventually([&] { return a.publisher.trouble().empty(); }));
 
   receiver.locate(3);
   start(embedded);
-  CHECK(receiver.find(2).senders == Group{"a:1"});
+  CHECK(receiver.find(2).senders == Group{{"a:1"}});
   a.publisher.claim(3);
-  CHECK(receiver.answers.take(3).senders == Group{"a:1"});
+  CHECK(receiver.answers.take(3).senders == Group{{"a:1"}});
 }
 
 TEST_CASE_METHOD(Site, "a second sender alone fails, and may have the room once the first has closed") {
   start(GENERATE(false, true));
   std::optional<Rank> first(std::in_place, "a", SenderConfig{url});
   first->publisher.claim(7);
-  CHECK(receiver.find(7).senders == Group{"a:1"});
+  CHECK(receiver.find(7).senders == Group{{"a:1"}});
   {
     Rank second("b", {url, GENERATE(as<std::string>(), "", "other")});
     second.publisher.claim(7);
@@ -186,7 +186,7 @@ TEST_CASE_METHOD(Site, "a second sender alone fails, and may have the room once 
     second.publisher.release(7, broken());
   }
   receiver.abandon(7, {Status::duplicate, "a second receiver"});
-  CHECK(receiver.find(7).senders == Group{"a:1"});
+  CHECK(receiver.find(7).senders == Group{{"a:1"}});
   CHECK(first->ended.empty());
 
   first.reset();
@@ -194,7 +194,7 @@ TEST_CASE_METHOD(Site, "a second sender alone fails, and may have the room once 
   REQUIRE(eventually([&] { return client.ask("GET /route?engine_rank=0&target_dp_group=0").status == 500; }));
   Rank third("c", {url});
   third.publisher.claim(7);
-  CHECK(receiver.find(7).senders == Group{"c:1"});
+  CHECK(receiver.find(7).senders == Group{{"c:1"}});
 }
 
 TEST_CASE_METHOD(Site, "a sender's outcome reaches receivers that wait and that come later") {
@@ -220,7 +220,7 @@ TEST_CASE_METHOD(Site, "a receiver's outcome reaches senders that wait and that 
   a.publisher.claim(1);
   CHECK(a.ended.take(1) == gave_up());
   a.publisher.claim(2);
-  CHECK(receiver.find(2).senders == Group{"a:1"});
+  CHECK(receiver.find(2).senders == Group{{"a:1"}});
   receiver.abandon(2);
   CHECK(a.ended.take(2) == gave_up());
 }
@@ -241,7 +241,7 @@ TEST_CASE_METHOD(Site, "destructors deliver what is queued, and return without a
     start();
     Rank b("b", {url});
     b.publisher.claim(2);
-    CHECK(receiver.find(2).senders == Group{"b:1"});
+    CHECK(receiver.find(2).senders == Group{{"b:1"}});
   }
 }
 
@@ -250,17 +250,17 @@ TEST_CASE_METHOD(Site, "an embedded server's answer is cached until its senders 
   const Rank even("a", {url, "n", 1, 0, 2, 0});
   Rank odd("b", {url, "n", 1, 0, 2, 1});
   CHECK_FALSE(receiver.locator.cached(receiver.server, 4));
-  CHECK(receiver.find(4).senders == Group{"a:1"});
-  CHECK(*receiver.locator.cached(receiver.server, 101) == Group{"b:1"});
+  CHECK(receiver.find(4).senders == Group{{"a:1"}});
+  CHECK(*receiver.locator.cached(receiver.server, 101) == Group{{"b:1"}});
   receiver.abandon(5);
   CHECK(odd.ended.take(5) == gave_up());
 
   server.reset();
-  CHECK(*receiver.locator.cached(receiver.server, 100) == Group{"a:1"});
+  CHECK(*receiver.locator.cached(receiver.server, 100) == Group{{"a:1"}});
   receiver.locator.locate_again(6, receiver.server, 6);
   CHECK_FALSE(receiver.locator.cached(receiver.server, 100));
   start(true);
-  CHECK(receiver.answers.take(6).senders == Group{"a:1"});
+  CHECK(receiver.answers.take(6).senders == Group{{"a:1"}});
 }
 
 TEST_CASE_METHOD(Site, "a wrong secret fails a sender's rooms, and leaves nothing on the server") {
@@ -275,7 +275,7 @@ TEST_CASE_METHOD(Site, "a wrong secret fails a sender's rooms, and leaves nothin
   Receiver(port.address(), "another secret").abandon(1);
   Rank a("a", {url});
   a.publisher.claim(1);
-  CHECK(receiver.find(1).senders == Group{"a:1"});
+  CHECK(receiver.find(1).senders == Group{{"a:1"}});
 }
 
 TEST_CASE_METHOD(Site, "a server that never answers holds up only its own rooms") {
@@ -285,7 +285,7 @@ TEST_CASE_METHOD(Site, "a server that never answers holds up only its own rooms"
   start();
   Rank a("a", {url});
   a.publisher.claim(2);
-  CHECK(receiver.find(2).senders == Group{"a:1"});
+  CHECK(receiver.find(2).senders == Group{{"a:1"}});
   CHECK(mentions(receiver.locator.trouble(silent.address()), "answer"));
 }
 
@@ -317,7 +317,7 @@ TEST_CASE_METHOD(Site, "thousands of rooms share a few connections") {
   const auto before = descriptors();
   for (RoomId room = 0; room < rooms; ++room) receiver.locate(room);
   for (RoomId room = 0; room < rooms; ++room) a.publisher.claim(room);
-  for (RoomId room = 0; room < rooms; ++room) REQUIRE(receiver.answers.take(room).senders == Group{"a:1"});
+  for (RoomId room = 0; room < rooms; ++room) REQUIRE(receiver.answers.take(room).senders == Group{{"a:1"}});
   for (RoomId room = 0; room < rooms; ++room) receiver.abandon(room);
   for (RoomId room = 0; room < rooms; ++room) REQUIRE(a.ended.take(room) == gave_up());
   CHECK(descriptors() <= before + 8);  // Both ends of two connections for each side.

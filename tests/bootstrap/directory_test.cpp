@@ -63,15 +63,15 @@ TEST_CASE_METHOD(Rules, "a room is found once every TP rank of its group has cla
   CHECK(directory.take_woken_receivers().empty());
   CHECK(claim(rank("a", "n", 2, 0), 7).landed());
   CHECK(directory.take_woken_receivers().contains("receiver"));
-  CHECK(find().found == Found{{7, {"a:1", "b:1"}}});
+  CHECK(find().found == Found{{7, {{"a:1", "b:1"}}}});
   CHECK(find().found.empty());
-  CHECK(find({7}, "later").found == Found{{7, {"a:1", "b:1"}}});
+  CHECK(find({7}, "later").found == Found{{7, {{"a:1", "b:1"}}}});
 }
 
 TEST_CASE_METHOD(Rules, "unnamed senders share a server, each with its own rooms") {
   CHECK(claim(rank("a"), 1).landed());
   CHECK(claim(rank("b"), 2).landed());
-  CHECK(find({1, 2}).found == Found{{1, {"a:1"}}, {2, {"b:1"}}});
+  CHECK(find({1, 2}).found == Found{{1, {{"a:1"}}}, {2, {{"b:1"}}}});
 }
 
 TEST_CASE_METHOD(Rules, "a second sender alone fails, and its release changes nothing") {
@@ -86,7 +86,7 @@ TEST_CASE_METHOD(Rules, "a second sender alone fails, and its release changes no
   release(second, 7);
   CHECK(claim(first, 7).landed());
   CHECK(claim(rank("b", "n", 2, 1), 7).landed());
-  CHECK(find({7}).found == Found{{7, {"a:1", "b:1"}}});
+  CHECK(find({7}).found == Found{{7, {{"a:1", "b:1"}}}});
   CHECK(renew(first).ended.empty());
 }
 
@@ -111,7 +111,7 @@ TEST_CASE_METHOD(Rules, "a room has landed only when all its ranks say so") {
   release(a, 7);
   release(a, 7);
   directory.leave(a.id);
-  CHECK(find({7}).found == Found{{7, {"a:1", "b:1"}}});
+  CHECK(find({7}).found == Found{{7, {{"a:1", "b:1"}}}});
   release(b, 7);
   const Outcome late = claim(rank("c"), 7);
   CHECK(late.status == Status::duplicate);
@@ -159,7 +159,7 @@ TEST_CASE_METHOD(Rules, "a sender that restarts on its address takes over at onc
   restarted.id = "again";
   CHECK(claim(restarted, 7).landed());
   directory.leave("a");
-  CHECK(find({7}).found == Found{{7, {"a:1"}}});
+  CHECK(find({7}).found == Found{{7, {{"a:1"}}}});
   CHECK(directory.node("n")->facts.world_size == 1);
 }
 
@@ -196,8 +196,8 @@ TEST_CASE_METHOD(Embedded, "every room is the node's while all its ranks are the
   CHECK(find().every_room.empty());
   renew(rank("b", "n", 2, 1, 2, 0));
   const Answers answers = find();
-  CHECK(answers.every_room == std::vector<Group>{{"a:1", "b:1"}, {"c:1", "d:1"}});
-  CHECK(std::ranges::is_permutation(answers.found, Found{{4, {"a:1", "b:1"}}, {5, {"c:1", "d:1"}}}));
+  CHECK(answers.every_room == std::vector<Group>{{{"a:1", "b:1"}}, {{"c:1", "d:1"}}});
+  CHECK(std::ranges::is_permutation(answers.found, Found{{4, {{"a:1", "b:1"}}}, {5, {{"c:1", "d:1"}}}}));
   directory.leave("c");
   CHECK(find({4}).found.empty());
 }
@@ -208,7 +208,7 @@ TEST_CASE_METHOD(Embedded, "another sender's rooms are refused until the owner i
   CHECK_FALSE(renew(other).owner);
   CHECK(claim(other, 7).status == Status::duplicate);
   release(other, 7, broken());
-  CHECK(find({7}).found == Found{{7, {"a:1"}}});
+  CHECK(find({7}).found == Found{{7, {{"a:1"}}}});
   pass(lease_time);
   CHECK(renew(other).owner);
 }
@@ -242,7 +242,7 @@ TEST_CASE("in any order of events, a room has one node and keeps its first outco
     if (event == 19) rules.pass(2s);
     const Answers answers = rules.find({room});
     for (const auto& [id, group] : answers.found) {
-      REQUIRE((group == Group{"a0:1", "a1:1"} || group == Group{"b0:1", "b1:1"}));
+      REQUIRE((group == Group{{"a0:1", "a1:1"}} || group == Group{{"b0:1", "b1:1"}}));
       REQUIRE_FALSE(outcomes.contains(id));
     }
     for (const auto& [id, outcome] : answers.ended)

@@ -120,7 +120,8 @@ TEST_CASE_METHOD(Served, "/rooms answers a long-poll when the claim comes, and a
     return client.ask("POST /rooms", encode(Update{{host, host + ":1"}, {UINT64_MAX}}), token);
   };
   CHECK(claim("a").status == 200);
-  CHECK(mentions(receiver.reply().body, R"("found":[{"room":"18446744073709551615","senders":["a:1"]}])"));
+  CHECK(mentions(receiver.reply().body,
+                 R"("found":[{"pp_size":1,"room":"18446744073709551615","senders":["a:1"]}])"));
   CHECK(claim("a").status == 200);
   const Reply second = claim("b");
   CHECK(second.status == 409);

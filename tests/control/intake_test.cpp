@@ -10,11 +10,10 @@ constexpr std::uint64_t item_bytes = 64;
 
 // Two slots. An item's window, room and index are all its number.
 struct Receiver {
-  void stage(RequestId request, WindowId first, std::uint32_t count) {
+  void stage(RequestId request, std::uint32_t count) {
     std::vector<EmbeddingItem> items;
-    for (std::uint32_t number = first; number < first + count; ++number)
-      items.push_back({number, "server", number, 2});
-    intake.stage(request, items, first, now);
+    for (std::uint32_t number = 1; number <= count; ++number) items.push_back({number, "server", number, 2});
+    intake.stage(request, items, now);
   }
   void meet(WindowId window, bool direct = false) {
     intake.rooms().on_met(window, {link, Transport::tcp, direct}, now);
@@ -31,7 +30,10 @@ struct Receiver {
   Deadlines deadlines;
   Clock::time_point now;
   Actions actions;
-  EmbeddingIntake intake{{.pool = {{5, 200}, 100}, .hidden = 8, .dtype = DType::float32}, deadlines, actions};
+  EmbeddingIntake intake{
+      {.pool = {{5, 200}, 100}, .hidden = 8, .dtype = DType::float32}, deadlines, actions, [](std::size_t) {
+        return 1;
+      }};
   const Outcome cancelled{Status::cancelled, "no more"};
 };
 
@@ -61,7 +63,7 @@ TEST_CASE("rows that wrap or pass the end of their region are refused") {
 }
 
 TEST_CASE_METHOD(Receiver, "slots go out in staging order, whichever sender answers first") {
-  stage(1, 1, 3);
+  stage(1, 3);
   meet(3);
   CHECK(take_one<Ask>(actions).terms.empty());
   meet(2);
@@ -77,7 +79,7 @@ TEST_CASE_METHOD(Receiver, "slots go out in staging order, whichever sender answ
 }
 
 TEST_CASE_METHOD(Receiver, "a slot that a NIC could still write is held until it provably cannot") {
-  stage(1, 1, 1);
+  stage(1, 1);
   meet(1, true);
   intake.fail(1, cancelled, now);
   CHECK(take_one<Stop>(actions).wants_drained);
@@ -100,7 +102,7 @@ TEST_CASE_METHOD(Receiver, "a slot that a NIC could still write is held until it
 }
 
 TEST_CASE_METHOD(Receiver, "a room lands only when every chunk has, in any order") {
-  stage(1, 1, 1);
+  stage(1, 1);
   meet(1);
   CHECK(arrive({1, 2, true}, 20) == Outcome());
   CHECK(arrive({1, 0, false}, 20) == Outcome());
@@ -110,7 +112,7 @@ TEST_CASE_METHOD(Receiver, "a room lands only when every chunk has, in any order
 }
 
 TEST_CASE_METHOD(Receiver, "an enormous or repeated chunk, or a wrong total, fails both sides") {
-  stage(1, 1, 1);
+  stage(1, 1);
   meet(1);
   std::optional<Outcome> answer;
   Status expected = Status::out_of_bounds;
@@ -129,7 +131,7 @@ TEST_CASE_METHOD(Receiver, "an enormous or repeated chunk, or a wrong total, fai
 }
 
 TEST_CASE_METHOD(Receiver, "another rank's failure ends the request here, but for what was handed out") {
-  stage(1, 1, 3);
+  stage(1, 3);
   for (const WindowId window : {1, 2, 3}) meet(window);
   arrive({1});
   arrive({2});
@@ -143,7 +145,7 @@ TEST_CASE_METHOD(Receiver, "another rank's failure ends the request here, but fo
 }
 
 TEST_CASE_METHOD(Receiver, "a cancel between poll and settle does not split the ranks") {
-  stage(1, 1, 1);
+  stage(1, 1);
   meet(1);
   arrive({1});
   const Poll agreed = intake.poll();
@@ -154,7 +156,7 @@ TEST_CASE_METHOD(Receiver, "a cancel between poll and settle does not split the 
 }
 
 TEST_CASE_METHOD(Receiver, "an unreachable sender is looked for again, until the deadline") {
-  stage(1, 1, 1);
+  stage(1, 1);
   actions.clear();
   intake.rooms().on_unreachable(1, {Status::peer_lost, "refused at host:1"}, now);
   CHECK(take_one<Locate>(actions).again);
@@ -164,10 +166,10 @@ TEST_CASE_METHOD(Receiver, "an unreachable sender is looked for again, until the
 }
 
 TEST_CASE_METHOD(Receiver, "bytes that start late still get their time") {
-  stage(1, 1, 1);
+  stage(1, 1);
   meet(1);
   pass(deadlines.peer - 1s);
-  intake.rooms().on(link, Progress{1, {30'000}, true}, now);
+  intake.rooms().on(link, Progress{1, {30'000}, Awaiting::bytes}, now);
   pass(30s);
   CHECK(intake.poll().codes == std::vector{Poll::receiving});
   pass(1s);

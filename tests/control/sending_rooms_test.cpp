@@ -11,10 +11,10 @@ constexpr RoomId room = 7;
 struct Sender {
   void ask(std::uint32_t rank, std::uint32_t ranks, bool has_space = true, Patience patience = {600'000}) {
     rooms.on(rank + 1, Transport::tcp,
-             Ask{room, rank + 11, rank, {0, ranks}, patience, wire::Bytes(has_space ? 1 : 0)}, now);
+             Ask{room, rank + 11, rank, {0, ranks, ranks}, patience, wire::Bytes(has_space ? 1 : 0)}, now);
   }
   void send(bool last = true) {
-    rooms.send(room, {[](auto asks) { return std::vector<Delivery>(asks.size()); }, last}, now);
+    rooms.send(room, {[](auto asks, auto&) { return std::vector<Delivery>(asks.size()); }, last}, now);
   }
   void written(std::uint32_t rank, const Outcome& outcome = {}) {
     rooms.on_written(room, rank + 1, rank + 11, outcome, now);
@@ -114,6 +114,22 @@ TEST_CASE_METHOD(Sender, "a full receiver is waited for under its own deadline")
   CHECK(outcome() == Outcome{Status::timed_out, "room 7 ran out of time: receiver rank 0 had no space"});
 }
 
+TEST_CASE_METHOD(Sender, "a rank that has space waits as long as one that has none") {
+  rooms.begin(room, now);
+  ask(0, 2, true, {120'000});
+  ask(1, 2, false, {300'000});
+  pass(1s);
+  const auto progress = take_one<Progress>(actions);
+  CHECK((progress.window == 11 && progress.awaiting == Awaiting::space &&
+         progress.patience.milliseconds == 299'000));
+  pass(298s);
+  ask(1, 2, true, {120'000});
+  pass(119s);
+  CHECK(rooms.open_rooms() == std::vector<OpenRoom>{{room, Awaiting::data}});
+  pass(1s);
+  CHECK(outcome().status == Status::timed_out);
+}
+
 TEST_CASE_METHOD(Sender, "moving bytes have their own deadline, which the receiver is told once") {
   start_writing(1);
   pass(1s);
@@ -124,8 +140,9 @@ TEST_CASE_METHOD(Sender, "moving bytes have their own deadline, which the receiv
 }
 
 TEST_CASE_METHOD(Sender, "an absurd fan-out is refused, and opens no room") {
-  SECTION("too many") { ask(0, 1U << 31U); }
-  SECTION("outside it") { ask(2, 2); }
+  ask(0, 1U << 31U);
+  CHECK(take_one<Ended>(actions).outcome.status == Status::too_large);
+  ask(2, 2);
   CHECK(take_one<Ended>(actions).outcome.status == Status::mismatch);
   CHECK(rooms.empty());
 }
