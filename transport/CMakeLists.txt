@@ -1,6 +1,7 @@
 kvferry_layer(transport USES support
   SOURCES connector.cpp copy.cpp cursor.cpp event.cpp extent.cpp frame_reader.cpp frame_writer.cpp hub.cpp
-          link.cpp listener.cpp parts.cpp reactor.cpp registry.cpp remote_keys.cpp spin.cpp stream_lane.cpp
+          link.cpp link_direct.cpp listener.cpp packer.cpp parts.cpp reactor.cpp registry.cpp remote_keys.cpp
+          routing.cpp spin.cpp stream_lane.cpp
           shm/mapped_loans.cpp shm/ring_pipe.cpp shm/shared_file.cpp tcp/socket_pipe.cpp
   LIBRARIES Boost::headers nlohmann_json::nlohmann_json)
 # Boost 1.74 does not know that clang has standard coroutines.

@@ -294,8 +294,14 @@ class Connector::Impl {
       co_await pause(200us);
       handshake.check_time();
     }
-    handshake.connection.direct = lane;
-    handshake.connection.peer_port = peer_port;
+    adopt(handshake.connection, lane, peer_port);
+  }
+
+  void adopt(Connection& connection, const std::shared_ptr<DirectLane>& lane, std::size_t peer_port) const {
+    connection.direct = lane;
+    connection.peer_port = peer_port;
+    connection.staging = lane->staging(context_.ring_budget);
+    connection.pack_threshold = static_cast<std::uint64_t>(context_.config.verbs.pack_threshold);
   }
 
   // Accepting.
@@ -400,10 +406,10 @@ class Connector::Impl {
       if (context_.fabric == nullptr || port >= context_.fabric->port_count()) {
         throw Error(Status::unavailable, "the peer has no such port");
       }
-      connection.direct = context_.fabric->make_lane(port);
-      connection.direct->connect(request.at("address").get<std::string>());
-      connection.peer_port = request.at("from_port");
-      return {{"address", connection.direct->address()}};
+      const std::shared_ptr<DirectLane> lane = context_.fabric->make_lane(port);
+      lane->connect(request.at("address").get<std::string>());
+      adopt(connection, lane, request.at("from_port"));
+      return {{"address", lane->address()}};
     } catch (const Error& error) {  // The dialer may have other ports or transports to try.
       connection.direct.reset();
       return Channel::refusal(error.outcome());

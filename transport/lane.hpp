@@ -8,6 +8,7 @@
 #include <string>
 
 #include "transport/reactor.hpp"
+#include "transport/staging.hpp"
 #include "transport/transfer.hpp"
 
 namespace kvferry {
@@ -52,13 +53,15 @@ class Lane : public Task {
 /// A lane whose writes land, and whose reads are served, without the peer's CPU. A write whose mark matters
 /// raises on_arrival() at the peer, which answers it; every other transfer ends in on_ended().
 ///
-/// The handshake calls the first four on its own thread, and may drop the lane before start().
+/// The handshake calls the first five on its own thread, and may drop the lane before start().
 class DirectLane : public Lane {
  public:
   /// What the peer passes to connect().
   [[nodiscard]] virtual std::string address() const = 0;
   /// Throws Error.
   virtual void connect(const std::string& peer_address) = 0;
+  /// After connect(). Null if either end does not pack. `budget` lives until the lane has closed.
+  virtual std::shared_ptr<Staging> staging(RingBudget& budget) = 0;
   /// Once both sides are connected, called until it is true, which shows that the path carries data. Does not
   /// block. Throws Error if it does not.
   virtual bool probe() = 0;

@@ -28,10 +28,23 @@ void Link::open(Connection connection) {
   std::unique_lock lock(mutex_);
   if (state_ != State::connecting) return;
   messages_ = make_lane(std::move(connection.messages), [this](const Outcome& cause) { close(cause); });
+  const bool packs = connection.direct && connection.staging;
+  if (packs) {
+    connection.bulk = connection.staging->make_pipe([this] {
+      bool hung_up = true;
+      messages_->with_pipe([&](Pipe& pipe) { hung_up = pipe.hung_up(); });
+      return hung_up;
+    });
+  }
   if (connection.bulk) {
     bulk_ =
         make_lane(std::move(connection.bulk), [this](Outcome cause) { on_bulk_broken(std::move(cause)); });
   }
+  if (packs) {
+    packer_.emplace(std::move(connection.staging), *bulk_, std::bind_front(&Link::tell, this),
+                    std::bind_front(&Link::on_no_ring, this));
+  }
+  pack_threshold_ = connection.pack_threshold;
   peer_port_ = connection.peer_port;
   lanes_open_ = bulk_ ? 2 : 1;
   Outcome failure;
@@ -114,12 +127,15 @@ void Link::on_bulk_broken(Outcome cause) {
   bulk_failure_ = std::move(cause);
 }
 
-void Link::submit(TransferSpec spec) {
+void Link::submit(TransferSpec spec) { route(admit(std::move(spec))); }
+
+std::shared_ptr<Transfer> Link::admit(TransferSpec spec) {
   std::shared_ptr<Transfer> transfer;
   try {
     transfer = std::make_shared<Transfer>(context_.registry, spec);
   } catch (const Error& error) {
-    return spec.done(error.outcome());
+    spec.done(error.outcome());
+    return nullptr;
   }
   std::unique_lock lock(mutex_);
   if (closing() || transfers_.size() >= max_open_transfers) {
@@ -127,23 +143,25 @@ void Link::submit(TransferSpec spec) {
         closing() ? cause_
                   : Outcome{Status::too_large,
                             fmt::format("{} transfers are already open to {}", max_open_transfers, peer_)};
-    return;
+    return nullptr;
   }
   const TransferId id = transfer->id = ++last_transfer_;
   transfers_.emplace(id, transfer);
   if (state_ == State::connecting) {
     awaiting_open_.emplace_back([this, id](const Outcome&) { route(find(id)); });
-    return;
+    return nullptr;
   }
-  lock.unlock();
-  route(std::move(transfer));
+  return transfer;
 }
 
 void Link::route(std::shared_ptr<Transfer> transfer) {
   if (!transfer) return;
   const TransferSpec& spec = transfer->spec;
   const std::uint64_t bytes = transfer->local().bytes();
-  if (direct_ && bytes > 0 && spec.answers == 0) return route_direct(std::move(transfer), false);
+  if (direct_ && bytes > 0 && (spec.answers == 0 || packer_)) {
+    const Route chosen = route_for(*transfer);
+    return take(chosen, std::move(transfer));
+  }
   if (spec.direction == Direction::read) return tell(Read{transfer->id, *spec.remote});
   bool bulk = false;
   if (bulk_ && bytes > small_write_bytes) {
@@ -151,25 +169,6 @@ void Link::route(std::shared_ptr<Transfer> transfer) {
     bulk_->with_pipe([&](Pipe& pipe) { bulk = pipe.reserve(); });
   }
   (bulk ? bulk_ : messages_)->submit(std::move(transfer));
-}
-
-void Link::route_direct(std::shared_ptr<Transfer> transfer, bool asked) {
-  const TransferId id = transfer->id;
-  try {
-    std::unique_lock lock(mutex_);
-    if (std::vector<RegionId> unknown = remote_keys_.unknown(*transfer->spec.remote);
-        !unknown.empty() && !asked) {
-      lock.unlock();
-      return describe(std::move(unknown), [this, id](const Outcome&, const auto&) {
-        if (auto waiting = find(id)) route_direct(std::move(waiting), true);
-      });
-    }
-    remote_keys_.resolve(*transfer);
-  } catch (const Error& error) {
-    return on_ended(id, error.outcome());
-  }
-  transfer->local().pin();
-  direct_->submit(std::move(transfer));
 }
 
 std::shared_ptr<Transfer> Link::find(TransferId transfer) {
@@ -208,7 +207,10 @@ void Link::on_ended(TransferId transfer, Outcome outcome) {
     messages_->drop_revoked();
     if (bulk_) bulk_->drop_revoked();
     if (direct_) context_.reactor.wake(*direct_);
-  } else if (stopped.outcome.landed() && stopped.spec.answers == 0) {
+    for (const TransferId half : stopped.halves) {
+      if (half != 0) on_ended(half, stopped.outcome);
+    }
+  } else if (stopped.outcome.landed() && stopped.spec.answers == 0 && stopped.spec.mark.chunk != half_chunk) {
     Counters& counters = context_.counters;
     (stopped.spec.direction == Direction::read ? counters.bytes_read : counters.bytes_written)
         .add(stopped.local().bytes());
@@ -257,8 +259,9 @@ void Link::on_arrival(Arrival arrival) {
     log::warning("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
   ++message_lane_holds_;  // Our user may close the link the moment it hears, before the answer has left.
+  const bool for_user = arrival.mark.matters() && arrival.mark.chunk != half_chunk;
   std::optional<Outcome> answer =
-      arrival.mark.matters() ? context_.user.on_arrival(*this, arrival) : std::move(arrival.outcome);
+      for_user ? context_.user.on_arrival(*this, arrival) : std::move(arrival.outcome);
   if (answer) {
     messages_->send(FrameKind::link_message,
                     wire::encode(Message(Answer{arrival.transfer, std::move(*answer)})));
@@ -349,9 +352,10 @@ void Link::tick(Clock::time_point now) {
   if (failure) return close(*failure);
   if (!open) return;
   check_life(life_expected_.exchange(false) || busy);
+  if (packer_) packer_->tick();
   if (busy || ++ticks_since_bulk_use_ % rest_after_ticks != 0) return;
   messages_->rest();
-  if (bulk_) bulk_->rest();
+  if (bulk_) packer_ ? bulk_->rest_reader() : bulk_->rest();
 }
 
 void Link::check_life(bool work_open) {

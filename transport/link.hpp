@@ -11,7 +11,9 @@
 #include "kvferry/config.hpp"
 #include "support/counters.hpp"
 #include "transport/link_messages.hpp"
+#include "transport/packer.hpp"
 #include "transport/remote_keys.hpp"
+#include "transport/routing.hpp"
 #include "transport/stream_lane.hpp"
 
 namespace kvferry {
@@ -41,6 +43,8 @@ struct Connection {
   std::unique_ptr<Pipe> bulk{};          ///< Either this
   std::shared_ptr<DirectLane> direct{};  ///< or this.
   std::size_t peer_port = 0;             ///< Of the peer's fabric.
+  std::shared_ptr<Staging> staging{};    ///< The direct lane's, if both ends pack.
+  std::uint64_t pack_threshold = 0;
 };
 
 /// Any thread may call anything, but with no mutex held, because callbacks can run inside the call.
@@ -102,8 +106,12 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
  private:
   enum class State : std::uint8_t { connecting, open, closing };
 
+  /// In the mark of one half of a split transfer, which the target's user does not hear of.
+  static constexpr std::uint32_t half_chunk = ~std::uint32_t{0};
+
+  /// Null if it has ended already, or has to wait for the link to open.
+  std::shared_ptr<Transfer> admit(TransferSpec spec);
   void route(std::shared_ptr<Transfer> transfer);
-  void route_direct(std::shared_ptr<Transfer> transfer, bool asked);
   std::shared_ptr<Transfer> find(TransferId transfer);
   void tell(const link_messages::Message& message);
   void on(link_messages::Answer& answer);
@@ -115,6 +123,20 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   void on_bulk_broken(Outcome cause);
   void check_life(bool work_open);
 
+  // With a direct lane.
+  Route route_for(Transfer& transfer);
+  void take(Route route, std::shared_ptr<Transfer> transfer);
+  void resolve(Route route, std::shared_ptr<Transfer> transfer, bool asked);
+  void send_in_halves(const std::shared_ptr<Transfer>& whole);
+  void on_halves_landed(Transfer& whole);
+  void on_no_ring(std::shared_ptr<Transfer> transfer);
+  Packer& packer();
+  void on(link_messages::RingWanted& request);
+  void on(link_messages::RingOffer& offer);
+  void on(link_messages::RingReturned& news);
+  void on(link_messages::ReadDirectly& refusal);
+  void on(link_messages::HalvesLanded& landed);
+
   const Context context_;
   const LinkId id_;
   const std::string peer_;
@@ -122,8 +144,10 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   // Set before the state leaves `connecting`, and never again.
   std::atomic<Transport> transport_ = Transport::automatic;
   std::shared_ptr<StreamLane> messages_;
-  std::shared_ptr<StreamLane> bulk_;
+  std::shared_ptr<StreamLane> bulk_;  // Beside a direct lane, it carries what is packed.
   std::shared_ptr<DirectLane> direct_;
+  std::optional<Packer> packer_;
+  std::uint64_t pack_threshold_ = 0;
   std::size_t peer_port_ = 0;
 
   std::mutex mutex_;

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "transport/staging.hpp"
 #include "transport/transfer.hpp"
 
 namespace kvferry::link_messages {
@@ -45,7 +46,37 @@ struct Heartbeat {
   static auto members(auto& self) { return std::tie(self.wants_reply); }
 };
 
+/// The sender has pieces to pack.
+struct RingWanted {
+  static auto members(auto& /*self*/) { return std::tie(); }
+};
+
+struct RingOffer {
+  bool granted = false;
+  RingAddress ring{};
+  static auto members(auto& self) { return std::tie(self.granted, self.ring); }
+};
+
+/// Every slot has been credited, and no more will be written.
+struct RingReturned {
+  static auto members(auto& /*self*/) { return std::tie(); }
+};
+
+/// There is no ring to serve this Read through.
+struct ReadDirectly {
+  TransferId transfer = 0;
+};
+
+/// The target has answered both halves of a split write, so now its user may hear the mark.
+struct HalvesLanded {
+  TransferId transfer = 0;
+  Mark mark{};
+  std::uint64_t bytes = 0;
+  static auto members(auto& self) { return std::tie(self.transfer, self.mark, self.bytes); }
+};
+
 /// The order crosses the wire.
-using Message = std::variant<Answer, Read, Describe, Described, RegionGone, Heartbeat>;
+using Message = std::variant<Answer, Read, Describe, Described, RegionGone, Heartbeat, RingWanted, RingOffer,
+                             RingReturned, ReadDirectly, HalvesLanded>;
 
 }  // namespace kvferry::link_messages

@@ -117,13 +117,15 @@ Step StreamLane::drive_reader(bool arm) {
   return Step::worked;
 }
 
+void StreamLane::rest_reader() {
+  const std::unique_lock lock(reading_, std::try_to_lock);
+  if (lock && reader_) reader_->trim_buffers();
+}
+
 void StreamLane::rest() {
-  {
-    const std::unique_lock lock(reading_, std::try_to_lock);
-    if (lock && reader_) reader_->trim_buffers();
-  }
+  rest_reader();
   const std::unique_lock lock(writing_, std::try_to_lock);
-  if (!lock || !writer_ || !writer_->empty()) return;
+  if (!lock || !writer_ || !writer_->empty() || inbox_filled_) return;
   writer_->trim_buffers();
   with_pipe([](Pipe& pipe) { pipe.rest(); });
 }

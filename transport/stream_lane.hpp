@@ -34,6 +34,8 @@ class StreamLane final : public Lane {
   }
   /// Gives back the memory that an idle lane does not need.
   void rest();
+  /// The same for its incoming direction alone.
+  void rest_reader();
 
  private:
   void flush_or_wake(bool flush);

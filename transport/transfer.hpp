@@ -1,6 +1,7 @@
 // One batch on its way over one link.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -57,6 +58,8 @@ class Transfer {
   /// For a direct lane: the address and key of the peer's region, for each field. Bounds are checked.
   std::vector<std::uint64_t> remote_bases;
   std::vector<std::uint32_t> remote_keys;
+  std::array<TransferId, 2> halves{};     ///< The transfers that it was split into, if any. They end with it.
+  std::atomic<bool> packed_read = false;  ///< The peer was asked to pack it, and may still decline.
 
  private:
   std::optional<Access> local_;

@@ -28,6 +28,8 @@ struct VerbsConfig {
   int pkey_index = 0;
   int queue_pairs = 2;   ///< For each peer. RoCE spreads traffic over paths only across queue pairs.
   int ack_timeout = 14;  ///< One of seven tries lasts 4.096 µs x 2^ack_timeout.
+  /// Runs of up to this many bytes are packed, and scattered by the target's CPU. 0 turns packing off.
+  int pack_threshold = 1024;
 };
 
 struct Deadlines {

@@ -31,6 +31,8 @@ Flags verbs_flags(VerbsConfig& verbs) {
       setting("--pkey-index", "P_Key table entry", verbs.pkey_index, 0, 65535),
       setting("--queue-pairs", "Queue pairs for each peer", verbs.queue_pairs, 1, 64),
       setting("--ack-timeout", "One try lasts 4.096 us x 2^N", verbs.ack_timeout, 0, 31),
+      setting("--pack-threshold", "Pack pieces of up to N bytes; 0 for none", verbs.pack_threshold, 0,
+              1 << 20),
   };
   for (Flag& flag : flags) flag.group = "Verbs";
   return flags;

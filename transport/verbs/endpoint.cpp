@@ -129,10 +129,11 @@ std::string describe(const Endpoint& endpoint) {
 }
 
 std::string encode(const Endpoint& endpoint) {
+  const auto encode_pair = [](const Endpoint::QueuePair& pair) {
+    return nlohmann::json{{"number", pair.number}, {"first_packet", pair.first_packet}};
+  };
   auto queue_pairs = nlohmann::json::array();
-  for (const auto& pair : endpoint.queue_pairs) {
-    queue_pairs.push_back({{"number", pair.number}, {"first_packet", pair.first_packet}});
-  }
+  for (const auto& pair : endpoint.queue_pairs) queue_pairs.push_back(encode_pair(pair));
   return nlohmann::json{{"infiniband", endpoint.infiniband},
                         {"needs_grh", endpoint.needs_grh},
                         {"lid", endpoint.lid},
@@ -141,7 +142,8 @@ std::string encode(const Endpoint& endpoint) {
                         {"mtu", static_cast<unsigned>(endpoint.mtu)},
                         {"max_message", endpoint.max_message},
                         {"reads_served", endpoint.reads_served},
-                        {"queue_pairs", queue_pairs}}
+                        {"queue_pairs", queue_pairs},
+                        {"staging", endpoint.staging ? encode_pair(*endpoint.staging) : nlohmann::json()}}
       .dump();
 }
 
@@ -159,9 +161,13 @@ Endpoint decode_endpoint(const std::string& text) try {
   if (inet_pton(AF_INET6, object.at("gid").get<std::string>().c_str(), endpoint.gid.data()) != 1) {
     throw Error(Status::mismatch, "the peer's RDMA address has a bad gid");
   }
-  for (const auto& pair : object.at("queue_pairs")) {
-    endpoint.queue_pairs.push_back({number<std::uint32_t>(pair, "number", 0, max_24_bits),
-                                    number<std::uint32_t>(pair, "first_packet", 0, max_24_bits)});
+  const auto decode_pair = [](const nlohmann::json& pair) {
+    return Endpoint::QueuePair{number<std::uint32_t>(pair, "number", 0, max_24_bits),
+                               number<std::uint32_t>(pair, "first_packet", 0, max_24_bits)};
+  };
+  for (const auto& pair : object.at("queue_pairs")) endpoint.queue_pairs.push_back(decode_pair(pair));
+  if (const auto pair = object.value("staging", nlohmann::json()); !pair.is_null()) {
+    endpoint.staging = decode_pair(pair);
   }
   if (endpoint.queue_pairs.empty())
     throw Error(Status::mismatch, "the peer's RDMA address has no queue pair");

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,7 @@ struct Endpoint {
   std::uint32_t max_message = 0;
   std::uint8_t reads_served = 0;  ///< How many reads may be under way towards it, on one queue pair.
   std::vector<QueuePair> queue_pairs{};
+  std::optional<QueuePair> staging{};  ///< One more, if this end packs.
 };
 
 /// The port as it is now, without queue pairs. Throws Error if it is not usable with `config`.

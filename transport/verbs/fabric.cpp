@@ -26,6 +26,7 @@ void check(const VerbsConfig& config) {
   check_range("pkey_index", config.pkey_index, 0, 65535);
   check_range("queue_pairs", config.queue_pairs, 1, max_queue_pairs);
   check_range("ack_timeout", config.ack_timeout, 1, 31);  // With 0, a lost packet is never sent again.
+  check_range("pack_threshold", config.pack_threshold, 0, 1 << 20);
 }
 
 // It fails once anything else in the process has registered memory, which must not stop us.

@@ -12,6 +12,7 @@
 #include "transport/verbs/marks.hpp"
 #include "transport/verbs/poster.hpp"
 #include "transport/verbs/queues.hpp"
+#include "transport/verbs/rings.hpp"
 
 namespace kvferry::verbs {
 namespace {
@@ -27,12 +28,18 @@ struct Connection {
   Queues queues;
   Mailbox mailbox;
   Poster poster;
+  std::shared_ptr<Rings> rings;  // Null unless both ends pack.
 };
 
 // Lets go of the transfers, but for those that a surviving queue pair could still touch: they are kept for
 // good.
 void dispose(std::unique_ptr<Connection> connection) {
-  if (!connection || connection->queues.destroy_pairs()) return;
+  if (!connection) return;
+  if (connection->rings) connection->rings->stop();
+  if (connection->queues.destroy_pairs()) {
+    if (connection->rings) connection->rings->free();
+    return;
+  }
   log::warning("cannot destroy a queue pair on {}, so the memory of its transfers stays held",
                connection->queues.port().name());
   connection->poster.drop_unposted();
@@ -53,6 +60,7 @@ class VerbsLane final : public DirectLane, public Watcher {
 
   [[nodiscard]] std::string address() const override { return encode(local_); }
   void connect(const std::string& peer_address) override;
+  std::shared_ptr<Staging> staging(RingBudget& budget) override;
   bool probe() override { return connection_->queues.probe(); }
   void start(Reactor& reactor, std::shared_ptr<LaneHost> host) override;
 
@@ -102,13 +110,19 @@ class VerbsLane final : public DirectLane, public Watcher {
 };
 
 void VerbsLane::connect(const std::string& peer_address) {
-  auto& [queues, mailbox, poster] = *connection_;
+  auto& [queues, mailbox, poster, rings] = *connection_;
   queues.connect(decode_endpoint(peer_address));
   for (std::size_t queue = 0; queue < queues.count(); ++queue) {
     for (std::uint32_t slot = 0; slot < queues.depths().receive; ++slot) {
       queues.post_receive(queue, slot, mailbox.incoming(queue, slot));
     }
   }
+  if (queues.has_staging()) rings = std::make_shared<Rings>(queues, counters_);
+}
+
+std::shared_ptr<Staging> VerbsLane::staging(RingBudget& budget) {
+  if (connection_->rings) connection_->rings->draw_on(budget);
+  return connection_->rings;
 }
 
 void VerbsLane::start(Reactor& reactor, std::shared_ptr<LaneHost> host) {
@@ -203,10 +217,12 @@ bool VerbsLane::post() try {
 }
 
 void VerbsLane::handle(const ibv_wc& completion) {
-  auto& [queues, mailbox, poster] = *connection_;
+  auto& [queues, mailbox, poster, rings] = *connection_;
   queues.check(completion);
   const WorkId id = id_of(completion);
-  if (id.kind == WorkId::Kind::chain) {
+  if (id.queue == queues.staging()) {
+    rings->on_completed(completion);
+  } else if (id.kind == WorkId::Kind::chain) {
     poster.on_completed(id.queue);
     report_ended();
   } else if (id.kind == WorkId::Kind::receive) {
@@ -231,6 +247,7 @@ bool VerbsLane::report_ended() {
 
 // A broken lane drains without waiting for close(), since its other queue pairs are still moving bytes.
 void VerbsLane::start_drain() {
+  if (connection_->rings) connection_->rings->stop();
   connection_->queues.start_drain();
   if (failed_) host_->on_failure(failure_);
   std::vector<std::shared_ptr<Transfer>> unstarted;  // Outlives the lock.

@@ -1,5 +1,6 @@
 #include "transport/verbs/queues.hpp"
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -54,19 +55,21 @@ Queues::Queues(Port port, VerbsConfig config, Watcher* watcher)
   if (!channel_) device.fail("make a completion channel", errno);
   make_nonblocking(channel_->fd);
   // In the error state even unsignalled requests complete, so there is room for every entry.
-  const int entries = config_.queue_pairs * static_cast<int>(depths_.send + 1 + depths_.receive);
+  const int entries = config_.queue_pairs * static_cast<int>(depths_.send + 1 + depths_.receive) +
+                      static_cast<int>(2 * staging_depth + 1);
   completions_ =
       own(api().create_cq(device.context(), entries, watcher, channel_.get(), 0), api().destroy_cq);
   if (!completions_) device.fail("make a completion queue", errno);
-  for (int i = 0; i < config_.queue_pairs; ++i) add_pair(watcher);
+  for (int i = 0; i < config_.queue_pairs; ++i) local_.queue_pairs.push_back(add_pair(watcher, depths_));
+  if (config_.pack_threshold > 0) local_.staging = add_pair(watcher, {staging_depth, staging_depth});
 }
 
-void Queues::add_pair(Watcher* watcher) {
+Endpoint::QueuePair Queues::add_pair(Watcher* watcher, Depths depths) {
   ibv_qp_init_attr shape{};
   shape.qp_context = watcher;
   shape.send_cq = shape.recv_cq = completions_.get();
-  shape.cap.max_send_wr = depths_.send + 1;
-  shape.cap.max_recv_wr = depths_.receive;
+  shape.cap.max_send_wr = depths.send + 1;
+  shape.cap.max_recv_wr = depths.receive;
   shape.cap.max_send_sge = shape.cap.max_recv_sge = 1;
   shape.qp_type = IBV_QPT_RC;
   Owned<ibv_qp> pair = own(api().create_qp(port_.device->domain(), &shape), api().destroy_qp);
@@ -81,9 +84,9 @@ void Queues::add_pair(Watcher* watcher) {
   attributes.port_num = port_.number;
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
   modify(*pair, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up a queue pair");
-  // Random, so that a stray packet of an earlier connection with the same numbers does not fit.
-  local_.queue_pairs.push_back({pair->qp_num, static_cast<std::uint32_t>(random_number() & 0xffffffU)});
   pairs_.push_back(std::move(pair));
+  // Random, so that a stray packet of an earlier connection with the same numbers does not fit.
+  return {pairs_.back()->qp_num, static_cast<std::uint32_t>(random_number() & 0xffffffU)};
 }
 
 void Queues::modify(ibv_qp& pair, ibv_qp_attr& attributes, int mask, const char* what) const {
@@ -102,7 +105,10 @@ void Queues::modify(ibv_qp& pair, ibv_qp_attr& attributes, int mask, const char*
 }
 
 void Queues::connect(const Endpoint& peer) {
-  pairs_.resize(std::min(pairs_.size(), peer.queue_pairs.size()));
+  local_.queue_pairs.resize(std::min(count(), peer.queue_pairs.size()));
+  if (!peer.staging) local_.staging.reset();
+  if (has_staging()) pairs_[staging()].swap(pairs_.back());
+  pairs_.resize(count() + (has_staging() ? 1 : 0));
   max_message_ = std::min(max_message_, peer.max_message);
 
   ibv_qp_attr attributes{};
@@ -116,26 +122,27 @@ void Queues::connect(const Endpoint& peer) {
   attributes.retry_cnt = retries;
   attributes.rnr_retry = retry_for_ever;
   for (std::size_t i = 0; i < pairs_.size(); ++i) {
+    const auto pair_of = [&](const Endpoint& end) { return i < count() ? end.queue_pairs[i] : *end.staging; };
     attributes.qp_state = IBV_QPS_RTR;
-    attributes.dest_qp_num = peer.queue_pairs[i].number;
-    attributes.rq_psn = peer.queue_pairs[i].first_packet;
+    attributes.dest_qp_num = pair_of(peer).number;
+    attributes.rq_psn = pair_of(peer).first_packet;
     modify(*pairs_[i], attributes,
            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
                IBV_QP_MIN_RNR_TIMER,
            "connect a queue pair");
     attributes.qp_state = IBV_QPS_RTS;
-    attributes.sq_psn = local_.queue_pairs[i].first_packet;
+    attributes.sq_psn = pair_of(local_).first_packet;
     modify(*pairs_[i], attributes,
            IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
            "start a queue pair");
   }
   log::info("{} ({}) is connected to a peer ({}) by {} queue pairs with MTU {}", port_.name(),
-            describe(local_), describe(peer), pairs_.size(), 128 << attributes.path_mtu);
+            describe(local_), describe(peer), count(), 128 << attributes.path_mtu);
 }
 
 bool Queues::probe() {
   if (!std::exchange(probing_, true)) {
-    for (std::size_t queue = 0; queue < count(); ++queue) post_empty_write(queue, WorkId::Kind::probe);
+    for (std::size_t queue = 0; queue < pairs_.size(); ++queue) post_empty_write(queue, WorkId::Kind::probe);
   }
   for (const ibv_wc& completion : poll_device()) {
     check(completion);
@@ -145,7 +152,7 @@ bool Queues::probe() {
       early_.push_back(completion);
     }
   }
-  return probed_ == count();
+  return probed_ == pairs_.size();
 }
 
 void Queues::post(std::size_t queue, Chain& chain) {
@@ -158,6 +165,25 @@ void Queues::post(std::size_t queue, Chain& chain) {
   const int error = ibv_post_send(pairs_[queue].get(), chain.requests_.data(), &refused);
   last.send_flags = 0;
   last.next = &chain.requests_[size];
+  check_posted(error);
+}
+
+void Queues::post_staged(WorkId::Kind kind, ibv_sge local, std::uint64_t remote, std::uint32_t remote_key,
+                         std::uint32_t immediate) {
+  ibv_send_wr request{};
+  request.wr_id = work_id(kind, staging());
+  request.sg_list = &local;
+  request.num_sge = local.length > 0 ? 1 : 0;
+  request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  request.send_flags = IBV_SEND_SIGNALED;
+  request.imm_data = htonl(immediate);
+  request.wr.rdma.remote_addr = remote;
+  request.wr.rdma.rkey = remote_key;
+  ibv_send_wr* refused = nullptr;
+  check_posted(ibv_post_send(pairs_[staging()].get(), &request, &refused));
+}
+
+void Queues::check_posted(int error) const {
   if (error != 0) {
     throw Error(Status::failed, fmt::format("cannot post work on {}: {}", port_.name(), error_text(error)));
   }
@@ -175,7 +201,8 @@ void Queues::post_empty_write(std::size_t queue, WorkId::Kind kind) {
 }
 
 void Queues::post_receive(std::size_t queue, std::uint32_t slot, ibv_sge buffer) {
-  ibv_recv_wr request{work_id(WorkId::Kind::receive, queue, slot), nullptr, &buffer, 1};
+  ibv_recv_wr request{work_id(WorkId::Kind::receive, queue, slot), nullptr, &buffer,
+                      buffer.length > 0 ? 1 : 0};
   ibv_recv_wr* refused = nullptr;
   if (const int error = ibv_post_recv(pairs_[queue].get(), &request, &refused); error != 0) {
     port_.device->fail("post a receive", error);
@@ -232,7 +259,7 @@ void Queues::clear_descriptor() {
 
 // The marker goes on the send queue because Soft-RoCE never flushes a receive posted in the error state.
 void Queues::start_drain() {
-  for (std::size_t queue = 0; queue < count(); ++queue) {
+  for (std::size_t queue = 0; queue < pairs_.size(); ++queue) {
     try {
       ibv_qp_attr attributes{};
       attributes.qp_state = IBV_QPS_ERR;
@@ -253,7 +280,7 @@ Queues::Drain Queues::drain(bool arm_first) try {
       if (id_of(completion).kind == WorkId::Kind::drain) ++drained_;
     }
   }
-  return drained_ == count() ? Drain::done : Drain::under_way;
+  return drained_ == pairs_.size() ? Drain::done : Drain::under_way;
 } catch (const Error& error) {
   log::warning("{}", error.what());
   return Drain::failed;

@@ -14,7 +14,7 @@ namespace kvferry::verbs {
 
 /// A work request's id, which is all that a failed completion says about it.
 struct WorkId {
-  enum class Kind : std::uint16_t { chain, receive, probe, drain };
+  enum class Kind : std::uint16_t { chain, receive, probe, drain, slot, credit };
 
   Kind kind = Kind::chain;
   std::uint16_t queue = 0;
@@ -50,7 +50,8 @@ class Chain {
   std::size_t size_ = 0;
 };
 
-/// One thread at a time may use it. Whatever can fail throws Error, after which only a drain makes sense.
+/// One thread at a time may use it, but until the drain another may post on the staging queue pair. Whatever
+/// can fail throws Error, after which only a drain makes sense.
 class Queues {
  public:
   /// Entries of each queue pair.
@@ -60,13 +61,19 @@ class Queues {
   };
   enum class Drain : std::uint8_t { under_way, done, failed };
 
+  /// Send entries of the staging queue pair, and as many receives.
+  static constexpr std::uint32_t staging_depth = 24;
+
   /// `watcher` hears of these queues' faults.
   Queues(Port port, VerbsConfig config, Watcher* watcher);
 
   [[nodiscard]] const Port& port() const { return port_; }
   [[nodiscard]] const Endpoint& local() const { return local_; }
-  /// After connect(), the smaller of the two ends' numbers.
-  [[nodiscard]] std::size_t count() const { return pairs_.size(); }
+  /// After connect(), the smaller of the two ends' numbers. The staging queue pair is not counted.
+  [[nodiscard]] std::size_t count() const { return local_.queue_pairs.size(); }
+  /// After connect(), whether both ends have a staging queue pair, and its index.
+  [[nodiscard]] bool has_staging() const { return local_.staging.has_value(); }
+  [[nodiscard]] std::size_t staging() const { return count(); }
   /// Without the send entry that is kept for the drain.
   [[nodiscard]] Depths depths() const { return depths_; }
   [[nodiscard]] std::uint32_t max_message() const { return max_message_; }
@@ -79,6 +86,10 @@ class Queues {
 
   /// Posts and empties `chain`. The caller counts the free entries. If this throws, a part may be live.
   void post(std::size_t queue, Chain& chain);
+  /// A write with an immediate, on the staging queue pair. The caller counts the free entries.
+  void post_staged(WorkId::Kind kind, ibv_sge local, std::uint64_t remote, std::uint32_t remote_key,
+                   std::uint32_t immediate);
+  /// An immediate needs no buffer.
   void post_receive(std::size_t queue, std::uint32_t slot, ibv_sge buffer);
   /// Some completions, valid until the next call.
   std::span<const ibv_wc> poll();
@@ -95,7 +106,8 @@ class Queues {
   [[nodiscard]] bool destroy_pairs();
 
  private:
-  void add_pair(Watcher* watcher);
+  Endpoint::QueuePair add_pair(Watcher* watcher, Depths depths);
+  void check_posted(int error) const;
   void modify(ibv_qp& pair, ibv_qp_attr& attributes, int mask, const char* what) const;
   void post_empty_write(std::size_t queue, WorkId::Kind kind);
   std::span<const ibv_wc> poll_device();

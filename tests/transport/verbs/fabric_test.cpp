@@ -78,13 +78,13 @@ TEST_CASE("each reason for having no RDMA is told apart") {
 
 TEST_CASE("a setting out of range is refused by name") {
   const std::vector<std::pair<VerbsConfig, std::string>> cases{
-      {{.gid_index = -1}, "gid_index"},          {{.gid_index = 256}, "gid_index"},
-      {{.traffic_class = 256}, "traffic_class"}, {{.service_level = 16}, "service_level"},
-      {{.pkey_index = -1}, "pkey_index"},        {{.pkey_index = 4}, "pkey_index"},
-      {{.queue_pairs = 0}, "queue_pairs"},       {{.queue_pairs = 17}, "queue_pairs"},
-      {{.ack_timeout = 0}, "ack_timeout"},       {{.ack_timeout = 32}, "ack_timeout"},
-      {{.devices = {"nic0:"}}, "NAME:PORT"},     {{.devices = {"nic0:1x"}}, "NAME:PORT"},
-      {{.devices = {""}}, "NAME:PORT"}};
+      {{.gid_index = -1}, "gid_index"},           {{.gid_index = 256}, "gid_index"},
+      {{.traffic_class = 256}, "traffic_class"},  {{.service_level = 16}, "service_level"},
+      {{.pkey_index = -1}, "pkey_index"},         {{.pkey_index = 4}, "pkey_index"},
+      {{.queue_pairs = 0}, "queue_pairs"},        {{.queue_pairs = 17}, "queue_pairs"},
+      {{.ack_timeout = 0}, "ack_timeout"},        {{.ack_timeout = 32}, "ack_timeout"},
+      {{.devices = {"nic0:"}}, "NAME:PORT"},      {{.devices = {"nic0:1x"}}, "NAME:PORT"},
+      {{.pack_threshold = -1}, "pack_threshold"}, {{.devices = {""}}, "NAME:PORT"}};
   for (const auto& [config, name] : cases) check_is(refusal({{}}, config), Status::invalid_argument, {name});
 }
 
@@ -167,7 +167,7 @@ TEST_CASE("the ends use the smaller number of queue pairs, each with its own fir
   const Rig rig(&fake, {.near = {.queue_pairs = 8}, .far = {.queue_pairs = 4}, .bytes = kib});
   std::set<std::uint32_t> first_packets;
   for (const ibv_qp_attr& attributes : fake.record().connected) first_packets.insert(attributes.sq_psn);
-  CHECK(fake.record().connected.size() == 8);
+  CHECK(fake.record().connected.size() == 2 * (4 + 1));  // With the staging queue pair.
   CHECK(first_packets.size() >= 6);
 }
 

@@ -68,6 +68,8 @@ int req_notify_cq(ibv_cq* queue, int solicited_only);
 /// With the lock held: carries out or flushes what the pair has queued.
 void run(Pair& pair);
 void run_all();
+/// Uses up a receive. `immediate` is in network order.
+void receive_immediate(Pair& pair, std::uint32_t immediate, std::uint32_t bytes);
 
 }  // namespace fake
 

@@ -342,6 +342,11 @@ void FakeVerbs::release() {
   fake::run_all();
 }
 
+void FakeVerbs::send_immediate(std::uint32_t queue_pair, std::uint32_t immediate) const {
+  const std::lock_guard lock(state_->mutex);
+  fake::receive_immediate(state_->pairs.at(queue_pair), htonl(immediate), 0);
+}
+
 bool FakeVerbs::all_armed() const {
   const std::lock_guard lock(state_->mutex);
   return std::ranges::all_of(state_->pairs, [](const auto& entry) {

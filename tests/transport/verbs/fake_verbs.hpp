@@ -82,6 +82,8 @@ class FakeVerbs {
   /// Carries out what waits on one queue pair, and goes on holding.
   void run(std::uint32_t queue_pair);
   void release();
+  /// As if its peer had sent an empty write with this immediate.
+  void send_immediate(std::uint32_t queue_pair, std::uint32_t immediate) const;
   /// Every completion queue is waiting to raise an event.
   [[nodiscard]] bool all_armed() const;
 

@@ -15,7 +15,7 @@ void* pointer(std::uint64_t address) {
 }
 
 void complete(Pair& pair, std::uint64_t id, ibv_wc_status status, std::uint32_t frees,
-              std::uint32_t bytes = 0) {
+              std::uint32_t bytes = 0, std::optional<std::uint32_t> immediate = {}) {
   auto& queue = *static_cast<Completions*>(pair.send_cq);
   if (!state().expect(std::cmp_less(queue.entries.size(), queue.cqe), "a completion queue overran")) return;
   ibv_wc completion{};
@@ -23,6 +23,8 @@ void complete(Pair& pair, std::uint64_t id, ibv_wc_status status, std::uint32_t 
   completion.status = status;
   completion.qp_num = pair.qp_num;
   completion.byte_len = bytes;
+  completion.wc_flags = immediate ? IBV_WC_WITH_IMM : 0;
+  completion.imm_data = immediate.value_or(0);
   queue.entries.push_back({completion, &pair, frees});
   if (std::exchange(queue.armed, false)) eventfd_write(queue.channel->fd, 1);
 }
@@ -62,6 +64,10 @@ std::optional<ibv_wc_status> carry_out(Pair& pair, const Pair::Send& send) {
   if (peer == nullptr) return IBV_WC_RETRY_EXC_ERR;
   if (piece.length > nic_of(peer->context).max_message) return IBV_WC_REM_INV_REQ_ERR;
 
+  const bool has_immediate = request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  if (has_immediate && !state().expect(!peer->receives.empty(), "an immediate found no receive")) {
+    return std::nullopt;
+  }
   if (request.opcode == IBV_WR_SEND) {
     if (peer->receives.empty()) return std::nullopt;
     const auto [id, buffer] = peer->receives.front();
@@ -80,6 +86,7 @@ std::optional<ibv_wc_status> carry_out(Pair& pair, const Pair::Send& send) {
     }
     std::memcpy(pointer(reads ? piece.addr : remote), pointer(reads ? remote : piece.addr), piece.length);
   }
+  if (has_immediate) receive_immediate(*peer, request.imm_data, piece.length);
   return IBV_WC_SUCCESS;
 }
 
@@ -91,6 +98,11 @@ bool refuses_now() {
 }
 
 }  // namespace
+
+void receive_immediate(Pair& pair, std::uint32_t immediate, std::uint32_t bytes) {
+  complete(pair, pair.receives.front().id, IBV_WC_SUCCESS, 0, bytes, immediate);
+  pair.receives.pop_front();
+}
 
 void run(Pair& pair) {
   while (!pair.sends.empty() && pair.state == IBV_QPS_RTS) {
@@ -147,7 +159,7 @@ int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** refused) {
         !state().expect(pair.receives.size() < pair.capacity.max_recv_wr, "a receive queue overflowed")) {
       break;
     }
-    pair.receives.push_back({request->wr_id, *request->sg_list});
+    pair.receives.push_back({request->wr_id, request->num_sge == 1 ? *request->sg_list : ibv_sge{}});
   }
   run_all();
   *refused = request;
