@@ -37,7 +37,7 @@ class Rings::Ring {
   /// Throws Error.
   Ring(std::shared_ptr<Device> device, RingBudget& budget, bool incoming)
       : device_(std::move(device)), charge_(&budget) {
-    if ((budget -= ring_cost) < 0) throw Error(Status::too_large, "the ring budget is spent");
+    if (budget.fetch_sub(ring_cost) < ring_cost) throw Error(Status::too_large, "the ring budget is spent");
     void* const memory =
         mmap(nullptr, ring_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw_errno("map a staging ring");

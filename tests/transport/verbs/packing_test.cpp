@@ -127,7 +127,7 @@ struct Ends {
                        .done = [ended](Outcome outcome) { ended->set_value(std::move(outcome)); }});
     return result;
   }
-  Outcome finish(std::future<Outcome> transfer) {
+  Outcome finish(auto&& transfer) {
     REQUIRE(transfer.wait_for(patience) == std::future_status::ready);
     synchronise();
     return transfer.get();
@@ -147,7 +147,8 @@ struct Ends {
                   &source[writing ? copy.local_offset : copy.remote_offset], copy.length);
     }
     const std::uint64_t before = requests();
-    REQUIRE(finish(start(batch, direction, std::move(mark))) == Outcome());
+    auto transfer = start(batch, direction, std::move(mark));
+    REQUIRE(finish(transfer) == Outcome());
     REQUIRE(same(destination, expected));
     return requests() - before;
   }
@@ -308,7 +309,7 @@ TEST_CASE_METHOD(Ends, "a stopped mixed write is held for as long as the NIC has
   CHECK(is_open(written));
   far.side.registry.close_window(window);
   fake->release();
-  CHECK(finish(std::move(written)).reason == "enough");
+  CHECK(finish(written).reason == "enough");
   CHECK(move(mixed()) < 30);
   CHECK(far.arrivals().size() == 1);
 }
@@ -331,8 +332,8 @@ TEST_CASE_METHOD(Ends, "a paused target gives no word and no credit, and keeps i
 
   SECTION("it resumes") {
     far.resume();
-    CHECK(finish(std::move(fits)) == Outcome());
-    CHECK(finish(std::move(overflows)) == Outcome());
+    CHECK(finish(fits) == Outcome());
+    CHECK(finish(overflows) == Outcome());
     return;
   }
   SECTION("the writer gives up") {
@@ -344,8 +345,8 @@ TEST_CASE_METHOD(Ends, "a paused target gives no word and no credit, and keeps i
     far.close();
     near.link->wait_until_closed();
   }
-  CHECK_FALSE(finish(std::move(fits)).landed());
-  CHECK_FALSE(finish(std::move(overflows)).landed());
+  CHECK_FALSE(finish(fits).landed());
+  CHECK_FALSE(finish(overflows).landed());
   CHECK(untouched(far.side.memory));
   CHECK(far.side.host->heard().closed == std::vector{true});
   CHECK(near.budget + far.budget == 2 * plenty);
