@@ -117,7 +117,7 @@ std::optional<Outcome> Directory::claim(Lease& lease, RoomId room) {
     const Sender& holder = *claim.sender;
     if (holder == sender) return std::nullopt;
     if (!same_node(holder, sender) || holder.dp_rank != sender.dp_rank ||
-        holder.tp_rank == sender.group_rank()) {
+        holder.group_rank() == sender.group_rank()) {
       return taken_by(holder, room);
     }
   }
