@@ -119,12 +119,6 @@ void serve(BenchSide& side, const Message& job) {
   }
 }
 
-BootstrapConfig embedded_server(const EngineConfig& engine) {
-  return {.listen = any_port_of(engine.listen),
-          .advertise = engine.advertise.empty() ? "" : any_port_of(engine.advertise),
-          .embedded = true};
-}
-
 class RoomsDriver {
  public:
   RoomsDriver(const RoomsOptions& options, BenchSide& side)

@@ -186,10 +186,7 @@ class WriteDriver {
       const TransferOptions limit{.timeout = side_.deadline.remaining()};
       seconds.time([&] { require_landed(side_.other().write(batch_, limit)); });
     }
-    const EngineStats after = side_.engine.stats();
-    verbs_work_.work_requests += after.work_requests - before.work_requests;
-    verbs_work_.doorbells += after.doorbells - before.doorbells;
-    verbs_work_.completions += after.completions - before.completions;
+    verbs_work_.add(before, side_.engine.stats());
   }
 
   void add_baseline() {
@@ -221,15 +218,8 @@ class WriteDriver {
                      {"batches", "batches timed", batches},
                      {"median_seconds", "median time", Seconds{median}},
                      {"bytes_per_second", "rate", rate_of(bytes, median)}};
-    if (side_.other().transport() == Transport::verbs) {
-      const auto each = [&](std::uint64_t all) {
-        return static_cast<double>(all) / static_cast<double>(batches);
-      };
-      fields = joined(fields,
-                      {{"work_requests_per_batch", "work requests a batch", each(verbs_work_.work_requests)},
-                       {"doorbells_per_batch", "doorbells a batch", each(verbs_work_.doorbells)},
-                       {"completions_per_batch", "completions a batch", each(verbs_work_.completions)}});
-    }
+    if (side_.other().transport() == Transport::verbs)
+      fields = joined(fields, verbs_work_.each("batch", batches));
     if (!baseline_) return fields;
     const Contender& best =
         *std::ranges::min_element(std::span(contenders_).subspan(1), {}, &Contender::median);
@@ -258,7 +248,7 @@ class WriteDriver {
   Batch batch_;
   std::unique_ptr<Baseline> baseline_;
   std::vector<Contender> contenders_;
-  EngineStats verbs_work_;
+  VerbsWork verbs_work_;
 };
 
 void run(const WriteOptions& options, const Given& given) {

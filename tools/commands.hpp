@@ -9,9 +9,11 @@ Command bootstrap_command();
 Command token_command();
 Command send_command();
 Command receive_command();
-/// With the hidden ones that its ranks run.
+/// These two come with the hidden ones that their ranks run.
 std::vector<Command> demo_embeddings_commands();
+std::vector<Command> demo_kv_commands();
 Command bench_write_command();
 Command bench_rooms_command();
+Command bench_kv_command();
 
 }  // namespace kvferry::tools

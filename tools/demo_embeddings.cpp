@@ -1,9 +1,9 @@
-// The parent starts the other processes, and stands in for the prefill ranks' all-reduce.
 #include <algorithm>
 #include <deque>
 #include <memory>
 
 #include "commands.hpp"
+#include "kit/demo.hpp"
 #include "kit/item.hpp"
 #include "kit/memory.hpp"
 #include "kit/options.hpp"
@@ -13,8 +13,6 @@
 
 namespace kvferry::tools {
 namespace {
-
-constexpr RequestId request_id = 1;
 
 struct DemoOptions {
   RunOptions run{};
@@ -59,17 +57,6 @@ class Request {
   std::optional<ItemFile> file_;
 };
 
-Message poll_message(const Poll& poll) {
-  return {"poll", {{"code", poll.codes.at(0)}, {"landed", poll.landed.at(0)}}};
-}
-
-Poll poll_in(const Message& message) {
-  message.expect("poll");
-  return {{request_id},
-          {static_cast<std::int32_t>(message.at("code"))},
-          {static_cast<std::int32_t>(message.at("landed"))}};
-}
-
 void encode_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
   const Request request(options);
   const std::uint64_t item_bytes = request.layout.bytes();
@@ -97,19 +84,10 @@ void encode_rank(const DemoOptions& options, const Deadline& deadline, Channel& 
 
 std::vector<LandedItem> settle_with_other_ranks(EmbeddingReceiver& receiver, Channel& parent) {
   std::vector<LandedItem> landed;
-  for (;;) {
-    const Poll mine = receiver.poll();
-    parent.send(poll_message(mine));
-    const Poll agreed = poll_in(parent.receive());
-    const Settled settled = receiver.settle(agreed);
+  settle_through(parent, receiver, [&](const Settled& settled) {
     landed.insert(landed.end(), settled.items.begin(), settled.items.end());
-    if (!settled.ended.empty()) {
-      require_landed(settled.ended.front().outcome);
-      return landed;
-    }
-    // A rank that is ahead waits in the reduction instead.
-    if (mine.landed == agreed.landed) receiver.wait(std::chrono::milliseconds(100));
-  }
+  });
+  return landed;
 }
 
 void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
@@ -137,7 +115,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   std::vector<EmbeddingItem> items(request.items);
   for (std::uint32_t item = 0; item < request.items; ++item)
     items[item] = {item, start.text, item, shape.rows};
-  receiver.stage(request_id, items);
+  receiver.stage(demo_request, items);
   parent.send({"ready"});
 
   const std::uint64_t offset = shard.start * shape.row_bytes();
@@ -168,14 +146,9 @@ Message reduce_polls(Child& encoder, std::deque<Child>& ranks, std::uint32_t ite
   for (std::int32_t code = Poll::receiving; code == Poll::receiving;) {
     deadline.with_grace().check("waiting for the rows to land");
     if (!timings && encoder.has_news()) timings = encoder.receive("sent");
-    std::optional<Poll> agreed;
-    for (Child& rank : ranks) {
-      const Poll poll = poll_in(rank.receive());
-      agreed = agree(poll, agreed.value_or(poll));
-    }
-    for (Child& rank : ranks) rank.send(poll_message(*agreed));
-    progress.show(fmt::format("{} of {} items have landed", agreed->landed.front(), items));
-    code = agreed->codes.front();
+    const Poll agreed = reduce_once(ranks);
+    progress.show(fmt::format("{} of {} items have landed", agreed.landed.front(), items));
+    code = agreed.codes.front();
   }
   return timings ? *timings : encoder.receive("sent");
 }
@@ -265,15 +238,6 @@ void run(const DemoOptions& options, const Given& given) {
 
 Flags demo_flags(DemoOptions& options) { return joined(job_flags(options), run_flags(options.run, "120")); }
 
-Command rank_command(const std::string& name, void (*work)(const DemoOptions&, const Deadline&, Channel&)) {
-  const auto options = std::make_shared<DemoOptions>();
-  const auto run_rank = [options, work](const Given&) {
-    const Deadline deadline(options->run.timeout);
-    work_for_parent(deadline, [&](Channel& parent) { work(*options, deadline, parent); });
-  };
-  return {.name = name, .summary = "", .flags = demo_flags(*options), .run = run_rank};
-}
-
 }  // namespace
 
 std::vector<Command> demo_embeddings_commands() {
@@ -288,7 +252,8 @@ std::vector<Command> demo_embeddings_commands() {
       .flags = demo_flags(*options),
       .run = [options](const Given& given) { run(*options, given); },
   };
-  return {demo, rank_command("encode-rank", encode_rank), rank_command("prefill-rank", prefill_rank)};
+  return {demo, rank_command("encode-rank", demo_flags, encode_rank),
+          rank_command("prefill-rank", demo_flags, prefill_rank)};
 }
 
 }  // namespace kvferry::tools

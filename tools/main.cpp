@@ -17,7 +17,7 @@ Command all_commands() {
       .name = "kvferry",
       .summary = "Moves tensors between the nodes of a disaggregated LLM service.",
       .details =
-          "To see it work: kvferry demo embeddings\n"
+          "To see it work: kvferry demo embeddings, and kvferry demo kv\n"
           "Exit status: 0 on success, 1 for a failed transfer, 2 for bad usage or input.",
       .subcommands = {bootstrap_command(),
                       token_command(),
@@ -25,10 +25,10 @@ Command all_commands() {
                       receive_command(),
                       {.name = "demo",
                        .summary = "Run a whole handoff on this machine, and check every byte",
-                       .subcommands = demo_embeddings_commands()},
+                       .subcommands = joined(demo_embeddings_commands(), demo_kv_commands())},
                       {.name = "bench",
                        .summary = "Measure speed between two processes or two hosts",
-                       .subcommands = {bench_write_command(), bench_rooms_command()}}},
+                       .subcommands = {bench_write_command(), bench_rooms_command(), bench_kv_command()}}},
   };
 }
 
@@ -40,6 +40,7 @@ void declare(CLI::App& app, const Command& command) {
                                              : app.add_option(flag.name)->type_name(flag.value);
     option->description(flag.preset.empty() ? flag.help : flag.help + " (default: " + flag.preset + ")");
     option->required(flag.required)->group(flag.group);
+    if (flag.repeats) option->take_all();
   }
   for (const Command& subcommand : command.subcommands) {
     CLI::App* inner = app.add_subcommand(subcommand.name, subcommand.summary);
@@ -53,11 +54,8 @@ Given take_flags(const CLI::App& app, const Flags& flags) {
   for (const Flag& flag : flags) {
     const CLI::results_t& typed = app.get_option(flag.name)->results();
     try {
-      if (!typed.empty()) {
-        flag.take(given[flag.name] = typed.back());
-      } else if (!flag.preset.empty()) {
-        flag.take(flag.preset);
-      }
+      for (const std::string& text : typed) flag.take(given[flag.name] = text);
+      if (typed.empty() && !flag.preset.empty()) flag.take(flag.preset);
     } catch (const Error& error) {
       throw bad_input("{}: {}", flag.name, error.what());
     }

@@ -32,7 +32,8 @@ void drive(const Bench& bench, BenchSide& side, const BenchOptions& options, con
                           {"memory", "memory", std::string(name_of(options.memory))}};
   side.try_send({"done"});
   if (child) child->finish();
-  print_verified({joined(setting, result.fields)}, result.verified, options.run.json);
+  print_verified({joined(setting, result.fields), result.list_key, result.list}, result.verified,
+                 options.run.json);
 }
 
 }  // namespace
@@ -44,6 +45,25 @@ Flags bench_flags(BenchOptions& options) {
        {"--serve", "", "Be the far side of one run, and print the address for --peer", into(options.serve)},
        {"--peer", "HOST:PORT", "Run against that --serve, instead of a local process", into(options.peer)}},
       run_flags(options.run, "300"));
+}
+
+BootstrapConfig embedded_server(const EngineConfig& engine) {
+  return {.listen = any_port_of(engine.listen),
+          .advertise = engine.advertise.empty() ? "" : any_port_of(engine.advertise),
+          .embedded = true};
+}
+
+void VerbsWork::add(const EngineStats& before, const EngineStats& after) {
+  total_.work_requests += after.work_requests - before.work_requests;
+  total_.doorbells += after.doorbells - before.doorbells;
+  total_.completions += after.completions - before.completions;
+}
+
+Record VerbsWork::each(const std::string& unit, std::uint64_t count) const {
+  const auto mean = [&](std::uint64_t all) { return static_cast<double>(all) / static_cast<double>(count); };
+  return {{"work_requests_per_" + unit, "work requests a " + unit, mean(total_.work_requests)},
+          {"doorbells_per_" + unit, "doorbells a " + unit, mean(total_.doorbells)},
+          {"completions_per_" + unit, "completions a " + unit, mean(total_.completions)}};
 }
 
 void BenchSide::meet(const std::string& address) {

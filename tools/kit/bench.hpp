@@ -12,6 +12,7 @@
 #include "kit/options.hpp"
 #include "kit/report.hpp"
 #include "kit/usage.hpp"
+#include "kvferry/bootstrap.hpp"
 #include "kvferry/engine.hpp"
 
 namespace kvferry::tools {
@@ -27,6 +28,20 @@ struct BenchOptions {
 };
 
 Flags bench_flags(BenchOptions& options);
+
+/// For a driver that sends through rooms: a server that is reached as its engine is.
+BootstrapConfig embedded_server(const EngineConfig& engine);
+
+/// Adds up what the verbs transport did during the timed transfers.
+class VerbsWork {
+ public:
+  void add(const EngineStats& before, const EngineStats& after);
+  /// The means over `count` of `unit`, such as "batch".
+  [[nodiscard]] Record each(const std::string& unit, std::uint64_t count) const;
+
+ private:
+  EngineStats total_;
+};
 
 /// This process's engine and its line to the other. The calls throw Error, also for the other side's failure.
 class BenchSide {
@@ -69,6 +84,8 @@ class BenchSide {
 struct BenchResult {
   Record fields;
   bool verified = false;
+  std::string list_key{};  ///< These two are as in Report.
+  std::vector<Record> list{};
 };
 
 struct Bench {

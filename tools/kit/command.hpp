@@ -20,6 +20,7 @@ struct Flag {
   std::string preset{};  ///< Taken if the flag is not given, unless empty.
   bool required = false;
   std::string group = "Options";
+  bool repeats = false;  ///< Each value is taken, and Given has the last.
 };
 
 using Flags = std::vector<Flag>;

@@ -1,5 +1,7 @@
 #include "kit/usage.hpp"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <ctime>
@@ -52,6 +54,11 @@ std::uint64_t resident_in_peer_pools(std::span<const std::byte> own_pool) {
 std::uint64_t available_memory() {
   std::ifstream info("/proc/meminfo");
   return next_size(info, "MemAvailable:").value_or(std::numeric_limits<std::uint64_t>::max());
+}
+
+std::uint64_t heap_in_use() {
+  const struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
 }
 
 std::uint64_t MemoryMeter::resident() { return own_size("VmRSS:"); }

@@ -8,6 +8,8 @@
 namespace kvferry::tools {
 
 std::uint64_t available_memory();
+/// What malloc has handed out, to all threads, and not got back.
+std::uint64_t heap_in_use();
 
 /// Finds the resident memory that an engine adds to the process. Make it just before the engine.
 class MemoryMeter {
