@@ -33,13 +33,16 @@ TEST_CASE("every command has help") {
       {{"receive"}, "--deepstack-levels"},
       {{"demo"}, "embeddings"},
       {{"demo", "embeddings"}, "--input"},
+      {{"demo", "kv"}, "--prefill-pp"},
       {{"bench"}, "rooms"},
+      {{"bench", "kv"}, "--workload"},
       {{"bench", "write"}, "--piece-size"},
       {{"bench", "rooms"}, "--in-flight"},
   }));
   const std::string help = succeeded(run(joined(command, {"--help"}))).out;
   CHECK(mentions(help, part));
   CHECK_FALSE(mentions(help, "encode-rank"));
+  CHECK_FALSE(mentions(help, "decode-rank"));
 }
 
 TEST_CASE("the version is the library's") {
@@ -57,6 +60,10 @@ TEST_CASE("bad usage exits with 2 and names the cause") {
       {{"demo", "embeddings", "--tp", "1", "--tp", "2"}, "--tp"},
       {{"demo", "embeddings", "--input", KVFERRY_EXAMPLE, "--rows", "2"}, "exclude"},
       {{"demo", "embeddings", "--rows", "4294967296", "--hidden", "16777216", "--items", "4096"}, "memory"},
+      {{"demo", "kv", "--decode-tp", "3"}, "one must divide the other"},
+      {{"demo", "kv", "--layers", "2", "--prefill-pp", "3"}, "a layer for each stage"},
+      {{"demo", "kv", "--tokens", "0"}, "--tokens"},
+      {{"bench", "kv", "--workload", "405b"}, "70b-tp4-tp8"},
       {{"bench", "write", "--pieces", "0"}, "--pieces"},
       {{"bench", "write", "--piece-size", "-1"}, "--piece-size"},
       {{"bench", "write", "--pieces", "2", "--piece-size", "9223372036854775808"}, "memory"},
@@ -92,6 +99,44 @@ TEST_CASE("the demo sends a file") {
   Json report = verified_report({"demo", "embeddings", "--input", file, "--tp", "3", "--items", "2"});
   CHECK(number(report, "bytes") == 2 * 18);
   CHECK(report["/shards/2/row_count"] == "0");
+}
+
+TEST_CASE("the KV demo reslices between TP and PP sizes", "[transports]") {
+  const Arguments transport = over(EACH_TRANSPORT());
+  Json report = verified_report(joined({"demo", "kv", "--prefill-tp", "1", "--prefill-pp", "2", "--decode-tp",
+                                        "2", "--layers", "3", "--kv-heads", "4", "--tokens", "37"},
+                                       transport));
+  CHECK(report["/transport"] == transport[1]);
+  CHECK(number(report, "bytes") == 3 * 2 * 37 * 4 * 256);
+  CHECK(report["/ranks/3/role"] == "decode");
+  CHECK(report["/ranks/3/first_head"] == "2");
+}
+
+TEST_CASE("the KV demo gives every decode rank the whole of MLA's latents") {
+  const Json report = verified_report({"demo", "kv", "--mla", "--prefill-tp", "2", "--prefill-pp", "1",
+                                       "--decode-tp", "3", "--layers", "2", "--tokens", "70"});
+  CHECK(number(report, "bytes") == 3 * 2 * 70 * 576 * 2);
+}
+
+TEST_CASE("the KV workloads have their models' pieces") {
+  const Json report = succeeded(run({"bench", "kv", "--list", "--json"})).json();
+  const std::vector<std::pair<double, double>> pieces = {{32768, 32768}, {16384, 65536}, {81920, 4096},
+                                                         {40960, 8192},  {524288, 256},  {1310720, 256},
+                                                         {40960, 8192},  {7808, 73728}};
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    CHECK(number(report, fmt::format("workloads/{}/pieces", i)) == pieces[i].first);
+    CHECK(number(report, fmt::format("workloads/{}/piece_size", i)) == pieces[i].second);
+  }
+}
+
+TEST_CASE("bench kv reports checked pages", "[transports]") {
+  const Transport transport = EACH_TRANSPORT();
+  const Json report =
+      verified_report(joined({"bench", "kv", "--workload", "8B-TP1-TP8", "--tokens", "40"}, over(transport)));
+  CHECK(number(report, "workloads/0/bytes") == 40 * 32 * 2 * 256);
+  CHECK(number(report, "workloads/0/ratio") == number(report, "workloads/0/contiguous_median_seconds") /
+                                                   number(report, "workloads/0/median_seconds"));
+  CHECK(report.contains("/workloads/0/doorbells_per_transfer") == (transport == Transport::verbs));
 }
 
 TEST_CASE("a child dies with its parent, and its death ends the parent") {
