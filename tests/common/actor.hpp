@@ -82,6 +82,17 @@ class Actor {
     static auto members(auto& self) { return std::tie(self.outcome, self.result); }
   };
 
+  // ThreadSanitizer cannot see that a call comes before or after a transfer when that order runs through
+  // another process. Registering takes the lock that each transfer starts and ends with.
+  void order_with_engine() {
+#ifdef __SANITIZE_THREAD__
+    if constexpr (requires { state_->engine->register_memory(this, 1); }) {
+      if (state_->engine) std::ignore = state_->engine->register_memory(this, 1);
+    }
+#endif
+  }
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): the child must end there, and never go on with the tests.
   [[noreturn]] void serve() noexcept {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (const int signal : {SIGABRT, SIGTERM}) std::signal(signal, SIG_DFL);  // Not Catch2's report.
@@ -92,7 +103,9 @@ class Actor {
       in(handler);
       Reply reply;
       try {
+        order_with_engine();
         handler(*state_, in, reply.result);
+        order_with_engine();
       } catch (const Error& error) {
         reply.outcome = error.outcome();
       }
