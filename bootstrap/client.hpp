@@ -71,6 +71,7 @@ class Locator {
 
   /// The warm path: the senders, if the server is known to be embedded. Otherwise null.
   [[nodiscard]] Senders cached(const Address& server, RoomId room) const;
+  void forget(const Address& server);
   /// Searches until there is an answer, or until abandon(). It does not use the cache.
   void locate(Ticket ticket, const Address& server, RoomId room);
   /// The senders found could not be reached: drops the cache, and searches again after a short pause.

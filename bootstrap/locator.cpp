@@ -200,8 +200,10 @@ class Locator::Impl {
     loop_.post([=, this] { at(server).add(ticket, room); });
   }
 
+  void forget(const Address& server) { board_.set_groups(server, {}); }
+
   void locate_again(Ticket ticket, const Address& server, RoomId room) {
-    board_.set_groups(server, {});
+    forget(server);
     loop_.post([=, this] {
       if (!pausing_.insert(ticket).second) return;
       loop_.post_after(retry_pause, [=, this] {
@@ -259,6 +261,8 @@ Locator::~Locator() { impl_->finish(); }
 Senders Locator::cached(const Address& server, RoomId room) const {
   return impl_->board().cached(server, room);
 }
+
+void Locator::forget(const Address& server) { impl_->forget(server); }
 
 void Locator::locate(Ticket ticket, const Address& server, RoomId room) {
   impl_->locate(ticket, server, room);

@@ -66,6 +66,11 @@ struct Abandon {
   Outcome outcome{};
 };
 
+/// What is cached of this server's senders may be out of date.
+struct Forget {
+  std::string bootstrap{};
+};
+
 /// These two are done before anyone can see the state that follows them.
 struct OpenWindow {
   WindowId window = no_window;
@@ -78,7 +83,7 @@ struct CloseWindow {
 };
 
 using Action = std::variant<Send, ExpectLife, Fence, Write, StopWrites, Claim, Release, Locate, Abandon,
-                            OpenWindow, CloseWindow>;
+                            Forget, OpenWindow, CloseWindow>;
 using Actions = std::vector<Action>;
 
 /// On each side of an engine.

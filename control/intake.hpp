@@ -13,11 +13,6 @@ namespace kvferry::control {
 /// Gives the first of that many consecutive, unused window ids.
 using NewWindows = std::function<WindowId(std::size_t)>;
 
-struct SenderSizes {
-  std::uint32_t tp_size = 1;
-  std::uint32_t pp_size = 1;
-};
-
 /// A sender to connect to for a room, and who we are to it.
 struct Leg {
   WindowId window = no_window;

@@ -21,6 +21,7 @@ void check_distinct(std::vector<std::uint32_t> pages, const std::string& part) {
 KvIntake::KvIntake(KvLayout layout, const Deadlines& deadlines, Actions& actions, NewWindows new_windows)
     : Intake(RequestBook::Ending::when_quiet, deadlines, actions, std::move(new_windows)),
       layout_(checked(std::move(layout))),
+      shared_pools_(check_buffers(layout_)),
       terms_{layout_.model, layout_.total_layers, {layout_.first_layer, layout_.end_layer}} {
   std::map<RegionId, std::uint64_t> sizes;
   const auto place = [&](const KvBuffer& buffer) {
@@ -83,6 +84,7 @@ void KvIntake::write_terms(Request& request, const KvPages& pages) {
   KvPages granted = pages;
   granted.cache.end_token = pages.cache.end_token.value_or(request.tokens);
   std::vector<TokenPages> lists = lists_by_part(layout_, granted, request.tokens);
+  check_pages_apart(layout_, shared_pools_, lists);
   for (std::size_t index = 0; index < lists.size(); ++index) {
     const KvPart& part = part_at(layout_, index);
     PartTerms& terms = terms_.parts[index];

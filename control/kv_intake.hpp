@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "control/intake.hpp"
+#include "control/kv_overlap.hpp"
 #include "control/kv_terms.hpp"
 
 namespace kvferry::control {
@@ -57,6 +58,7 @@ class KvIntake final : public Intake {
   static std::uint32_t layers_landed(const Request& request);
 
   const KvLayout layout_;
+  const std::set<SharedPool> shared_pools_;
   KvTerms terms_;  // The same for every request, but for the tokens and pages.
   std::vector<Extent> regions_;
   std::unordered_map<RequestId, Request> requests_;

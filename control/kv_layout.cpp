@@ -2,92 +2,21 @@
 
 #include <fmt/core.h>
 
-#include <array>
-#include <map>
 #include <set>
 
+#include "control/kv_overlap.hpp"
 #include "control/messages.hpp"
+#include "control/require.hpp"
 
 namespace kvferry {
 namespace {
 
 using control::head_bytes;
+using control::product;
+using control::require;
 
 constexpr std::uint32_t max_layers = 4096;
 constexpr std::size_t max_extras = 256;
-
-template <class... Args>
-void require(bool holds, fmt::format_string<Args...> format, Args&&... args) {
-  if (!holds) throw Error(Status::invalid_argument, fmt::format(format, std::forward<Args>(args)...));
-}
-
-std::uint64_t product(std::initializer_list<std::uint64_t> factors) {
-  std::uint64_t result = 1;
-  for (const std::uint64_t factor : factors) {
-    require(!__builtin_mul_overflow(result, factor, &result) && result >> 60U == 0,
-            "a KV layout's sizes are too large");
-  }
-  return result;
-}
-
-struct Axis {
-  const char* name;
-  std::uint64_t count;
-  std::uint64_t stride;
-};
-
-/// How one buffer's heads are spread over its bytes.
-struct Spread {
-  Spread(const KvPart& part, std::uint32_t heads)
-      : piece(head_bytes(part)),
-        reach(piece),
-        axes{{{"head", heads, part.head_stride},
-              {"token", part.page_tokens, part.token_stride},
-              {"page", part.pages, part.page_stride}}} {
-    std::ranges::stable_sort(axes, {}, &Axis::stride);
-    for (const Axis& axis : axes) {
-      if (axis.count == 1) continue;
-      require(axis.stride >= reach, "in part '{}', a {} spans {} bytes, more than the {} stride of {}",
-              part.name, axis.name, reach, axis.name, axis.stride);
-      reach += product({axis.count - 1, axis.stride});
-    }
-  }
-
-  /// Whether two such buffers, `distance` bytes apart, share a byte. Only the nearest step on each side can.
-  [[nodiscard]] bool collides(std::uint64_t distance, std::size_t axes_left = 3) const {
-    if (axes_left == 0) return distance < piece;
-    const Axis& axis = axes.at(axes_left - 1);
-    if (axis.count == 1) return collides(distance, axes_left - 1);
-    const std::uint64_t steps = std::min(distance / axis.stride, axis.count - 1);
-    const std::uint64_t rest = distance - steps * axis.stride;
-    return collides(rest, axes_left - 1) ||
-           (steps + 1 < axis.count && collides(axis.stride - rest, axes_left - 1));
-  }
-
-  std::uint64_t piece;
-  std::uint64_t reach;
-  std::array<Axis, 3> axes;  // Innermost first.
-};
-
-void check_buffers(const KvPart& part, const Spread& spread) {
-  std::map<RegionId, std::vector<std::uint64_t>> starts;
-  for (const KvLayer& layer : part.layers) {
-    for (const std::optional<KvBuffer>& buffer : {std::optional(layer.k), layer.v}) {
-      if (!buffer) continue;
-      require(buffer->offset <= buffer->region.size && spread.reach <= buffer->region.size - buffer->offset,
-              "in part '{}', layer {} needs {} bytes from offset {}, but its region has {}", part.name,
-              layer.layer, spread.reach, buffer->offset, buffer->region.size);
-      std::vector<std::uint64_t>& others = starts[buffer->region.id];
-      for (const std::uint64_t other : others) {
-        const std::uint64_t distance = std::max(other, buffer->offset) - std::min(other, buffer->offset);
-        require(distance >= spread.reach || !spread.collides(distance),
-                "in part '{}', the buffers at offsets {} and {} of one region overlap", part.name, other,
-                buffer->offset);
-      }
-      others.push_back(buffer->offset);
-    }
-  }
-}
 
 void check_part(const KvLayout& layout, const KvPart& part) {
   require(part.head_size > 0 && part.page_tokens > 0 && part.pages > 0,
@@ -100,12 +29,13 @@ void check_part(const KvLayout& layout, const KvPart& part) {
     require(layer == KvLayer::none || (layer >= layout.first_layer && layer < layout.end_layer),
             "part '{}' has layer {}, but this rank's are {} to {}", part.name, layer, layout.first_layer,
             layout.end_layer - 1);
+    require(layer != KvLayer::none || !part.follows_cache,
+            "part '{}' has the cache's pages, so each of its buffers needs a layer", part.name);
     require(i == 0 || layer > part.layers[i - 1].layer, "part '{}' must list its layers once each, ascending",
             part.name);
     require(part.layers[i].v.has_value() == part.layers[0].v.has_value(),
             "part '{}' has a V in only some layers", part.name);
   }
-  check_buffers(part, Spread(part, heads_of(part.heads, layout.tp_size, layout.tp_rank).count));
 }
 
 control::TokenPages resolve(const PageList& list, const KvPart& part, std::uint64_t most) {
@@ -197,6 +127,7 @@ KvLayout checked(KvLayout layout) {
     has_buffers = has_buffers || !part.layers.empty();
   }
   require(has_buffers, "the layout has no buffers");
+  check_buffers(layout);
   return layout;
 }
 

@@ -32,6 +32,21 @@ struct Fanout {
   friend bool operator==(const Fanout&, const Fanout&) = default;
 };
 
+struct SenderSizes {
+  std::uint32_t tp_size = 1;
+  std::uint32_t pp_size = 1;
+
+  friend bool operator==(const SenderSizes&, const SenderSizes&) = default;
+};
+
+/// A sender's place in its DP group.
+struct SenderPlace {
+  std::uint32_t rank = 0;  ///< PP stage x tp_size + TP rank.
+  SenderSizes sizes{};
+
+  friend bool operator==(const SenderPlace&, const SenderPlace&) = default;
+};
+
 /// The first byte of a receiver's terms.
 enum class Cargo : std::uint8_t { embeddings, kv };
 
@@ -58,10 +73,11 @@ struct Ask {
   std::uint32_t rank = 0;
   Fanout fanout{};
   Patience patience{};
-  wire::Bytes terms{};  ///< The layout and the grant, which only the plan understands.
+  wire::Bytes terms{};   ///< The layout and the grant, which only the plan understands.
+  SenderPlace sender{};  ///< Whom it is meant for. After a restart, another rank may have that one's address.
 
   static auto members(auto& self) {
-    return std::tie(self.room, self.window, self.rank, self.fanout, self.patience, self.terms);
+    return std::tie(self.room, self.window, self.rank, self.fanout, self.patience, self.terms, self.sender);
   }
 };
 

@@ -55,7 +55,11 @@ void ReceivingRooms::on_met(WindowId window, const Meeting& meeting, Clock::time
 
 void ReceivingRooms::ask(WindowId window, Room& room, Clock::time_point now) {
   const Meeting& meeting = *room.meeting;
-  Ask ask{room.id, window, meeting.rank, meeting.fanout};
+  Ask ask{.room = room.id,
+          .window = window,
+          .rank = meeting.rank,
+          .fanout = meeting.fanout,
+          .sender = meeting.sender};
   if (room.grant) {
     ask.patience = Patience::until(room.deadline - grace, now);
     ask.terms = std::move(room.grant->terms);
@@ -113,6 +117,7 @@ void ReceivingRooms::on(LinkId link, const Message& message, Clock::time_point n
   if (room.awaiting == Awaiting::stop) {
     if (std::holds_alternative<Drained>(message)) leave(window, true, now);
   } else if (const auto* ended = std::get_if<Ended>(&message)) {
+    if (ended->outcome.status == Status::peer_lost) actions_.emplace_back(Forget{room.bootstrap});
     fail(window, as_failure(ended->outcome), now);
   } else if (const auto* progress = std::get_if<Progress>(&message)) {
     room.awaiting = std::clamp(progress->awaiting, Awaiting::other_side, Awaiting::bytes);

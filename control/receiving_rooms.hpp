@@ -24,6 +24,7 @@ struct Meeting {
   bool direct = false;  ///< The sender's writes land without our CPU, so a closed window does not stop them.
   std::uint32_t rank = 0;
   Fanout fanout{};
+  SenderPlace sender{};
 };
 
 /// Whoever stages rooms. Each room gets on_ended() and then on_left(), once each, and they may call back in.

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "control/require.hpp"
+
 namespace kvferry::control {
 namespace {
 
@@ -62,7 +64,17 @@ std::vector<OpenRoom> SendingRooms::open_rooms() const {
   return open;
 }
 
+SendingRooms::SendingRooms(SenderConfig config, const Deadlines& deadlines, Actions& actions)
+    : config_(std::move(config)), deadlines_(deadlines), actions_(actions) {
+  require(config_.tp_rank < config_.tp_size && config_.dp_rank < config_.dp_size,
+          "tp_rank {} must be below tp_size {}, and dp_rank {} below dp_size {}", config_.tp_rank,
+          config_.tp_size, config_.dp_rank, config_.dp_size);
+}
+
 bool SendingRooms::begin(RoomId id, Clock::time_point now) {
+  require(id % config_.dp_size == config_.dp_rank,
+          "room {} belongs to DP group {}, and this sender is in group {}", id, id % config_.dp_size,
+          config_.dp_rank);
   if (EndedRooms::Entry* ended = ended_.find(id)) {
     if (std::exchange(ended->begun, true)) return false;
     concluded_.push_back({id, ended->outcome});
@@ -84,6 +96,7 @@ void SendingRooms::send(RoomId id, Chunk chunk, Clock::time_point now) {
   const auto entry = rooms_.find(id);
   if (entry == rooms_.end() || !entry->second.begun) {
     if (const EndedRooms::Entry* ended = ended_.find(id); ended != nullptr && ended->begun) return;
+    if (std::ranges::count(concluded_, id, &Concluded::room) > 0) return;
     throw Error(Status::invalid_argument, fmt::format("room {} has not been begun", id));
   }
   Room& room = entry->second;
@@ -107,8 +120,20 @@ void SendingRooms::fail_all(const Outcome& outcome, Clock::time_point now) {
   for (auto entry = rooms_.begin(); entry != rooms_.end();) fail(entry++, outcome, now);
 }
 
+std::optional<Outcome> SendingRooms::misdirection(const Ask& ask) const {
+  const SenderPlace place{config_.pp_rank * config_.tp_size + config_.tp_rank,
+                          {config_.tp_size, config_.pp_size}};
+  if (ask.sender == place && ask.room % config_.dp_size == config_.dp_rank) return std::nullopt;
+  return Outcome{
+      Status::peer_lost,
+      fmt::format("room {}: its sender has restarted, and rank {} of {} in DP group {} now has "
+                  "the address of rank {}",
+                  ask.room, place.rank, config_.tp_size * config_.pp_size, config_.dp_rank, ask.sender.rank)};
+}
+
 // Why this receiver alone cannot take part, if so.
 std::optional<Outcome> SendingRooms::refusal(LinkId link, const Ask& ask) {
+  if (std::optional<Outcome> outcome = misdirection(ask)) return outcome;
   if (!ask.fanout.contains(ask.rank) || ask.window == no_window) {
     return Outcome{Status::mismatch,
                    fmt::format("rank {} is not one of those that this sender serves", ask.rank)};

@@ -30,9 +30,10 @@ struct Chunk {
 
 class SendingRooms {
  public:
-  SendingRooms(const Deadlines& deadlines, Actions& actions) : deadlines_(deadlines), actions_(actions) {}
+  /// Throws Error for a rank outside its size.
+  SendingRooms(SenderConfig config, const Deadlines& deadlines, Actions& actions);
 
-  /// False if the room was begun before. Throws Error past max_open_rooms.
+  /// False if the room was begun before. Throws Error for another DP group's room, or past max_open_rooms.
   bool begin(RoomId id, Clock::time_point now);
   /// Throws Error if the room was not begun, or has had its last chunk.
   void send(RoomId id, Chunk chunk, Clock::time_point now);
@@ -89,6 +90,7 @@ class SendingRooms {
 
   using Rooms = std::unordered_map<RoomId, Room>;
 
+  [[nodiscard]] std::optional<Outcome> misdirection(const Ask& ask) const;
   [[nodiscard]] std::optional<Outcome> refusal(LinkId link, const Ask& ask);
   void write_what_is_ready(Rooms::iterator entry, Clock::time_point now);
   void write(Rooms::iterator entry, const Chunk& chunk);
@@ -97,6 +99,7 @@ class SendingRooms {
   void check_time(Rooms::iterator entry, Clock::time_point now, const std::function<std::string()>& trouble);
   static std::string awaited(const Room& room);
 
+  const SenderConfig config_;
   const Deadlines deadlines_;
   Actions& actions_;
   Rooms rooms_;

@@ -30,11 +30,14 @@ void ReceivingSide::perform_own(control::Action& action) {
     return locator_->abandon(abandon->window, bootstrap::parse_url(abandon->bootstrap), abandon->room,
                              abandon->outcome);
   }
+  if (const auto* forget = std::get_if<control::Forget>(&action))
+    return locator_->forget(bootstrap::parse_url(forget->bootstrap));
   const auto& locate = std::get<control::Locate>(action);
   const Address server = bootstrap::parse_url(locate.bootstrap);
   if (locate.again) {
     locator_->locate_again(locate.window, server, locate.room);
-  } else if (const auto senders = locator_->cached(server, locate.room)) {
+  } else if (const auto senders = locator_->cached(server, locate.room);
+             senders && hub().is_linked_to_any(senders->ranks)) {  // Otherwise they may have restarted.
     on_found(locate.window, senders, {});
   } else {
     locator_->locate(locate.window, server, locate.room);
@@ -49,18 +52,22 @@ void ReceivingSide::on_found(WindowId window, const bootstrap::Locator::Senders&
   for (const control::Leg& leg :
        apply([&](Clock::time_point now) { return intake_->on_found(window, sizes, now); })) {
     const std::shared_ptr<Link> link = hub().link_to(senders->ranks.at(leg.sender));
-    link->when_open([self = std::static_pointer_cast<ReceivingSide>(shared_from_this()), leg,
-                     raw = link.get()](const Outcome& opened) { self->on_connected(leg, *raw, opened); });
+    const control::Meeting meeting{.rank = leg.rank, .fanout = leg.fanout, .sender = {leg.sender, sizes}};
+    link->when_open(
+        [self = std::static_pointer_cast<ReceivingSide>(shared_from_this()), own = leg.window, meeting,
+         raw = link.get()](const Outcome& opened) { self->on_connected(own, meeting, *raw, opened); });
   }
 }
 
-void ReceivingSide::on_connected(const control::Leg& leg, const Link& link, const Outcome& outcome) {
-  const WindowId window = leg.window;
+void ReceivingSide::on_connected(WindowId window, control::Meeting meeting, const Link& link,
+                                 const Outcome& outcome) {
   apply([&](Clock::time_point now) {
     // Checked under the lock: a link that is not closing yet will tell us when it has closed.
     if (!link.closing()) {
-      return intake_->rooms().on_met(window,
-                                     {link.id(), link.transport(), link.direct(), leg.rank, leg.fanout}, now);
+      meeting.link = link.id();
+      meeting.transport = link.transport();
+      meeting.direct = link.direct();
+      return intake_->rooms().on_met(window, meeting, now);
     }
     const bool was_open = link.transport() != Transport::automatic;
     intake_->rooms().on_unreachable(window,

@@ -42,7 +42,7 @@ class ReceivingSide : public RoomSide {
   void perform_own(control::Action& action) override;
   void stop_bootstrap_client() override { locator_.reset(); }
   void on_found(WindowId window, const bootstrap::Locator::Senders& senders, const Outcome& outcome);
-  void on_connected(const control::Leg& leg, const Link& link, const Outcome& outcome);
+  void on_connected(WindowId window, control::Meeting meeting, const Link& link, const Outcome& outcome);
 
   const std::unique_ptr<control::Intake> intake_;
   std::unique_ptr<bootstrap::Locator> locator_;

@@ -1,7 +1,5 @@
 #include "engine/sending_side.hpp"
 
-#include <fmt/core.h>
-
 #include "support/log.hpp"
 
 namespace kvferry {
@@ -20,13 +18,9 @@ std::shared_ptr<SendingSide> SendingSide::open(const std::shared_ptr<EngineCore>
 }
 
 SendingSide::SendingSide(std::shared_ptr<EngineCore> core, SenderConfig config)
-    : RoomSide(std::move(core)), config_(std::move(config)), rooms_(hub().config().deadlines, actions_) {
-  if (config_.tp_rank >= config_.tp_size || config_.dp_rank >= config_.dp_size) {
-    throw Error(Status::invalid_argument,
-                fmt::format("tp_rank {} must be below tp_size {}, and dp_rank {} below dp_size {}",
-                            config_.tp_rank, config_.tp_size, config_.dp_rank, config_.dp_size));
-  }
-}
+    : RoomSide(std::move(core)),
+      config_(std::move(config)),
+      rooms_(config_, hub().config().deadlines, actions_) {}
 
 void SendingSide::publish() {
   const auto called_off = [this](RoomId room, const Outcome& outcome) {
@@ -39,11 +33,6 @@ void SendingSide::publish() {
 }
 
 bool SendingSide::begin(RoomId room) {
-  if (room % config_.dp_size != config_.dp_rank) {
-    throw Error(Status::invalid_argument,
-                fmt::format("room {} belongs to DP group {}, and this sender is in group {}", room,
-                            room % config_.dp_size, config_.dp_rank));
-  }
   return apply([&](Clock::time_point now) { return rooms_.begin(room, now); });
 }
 

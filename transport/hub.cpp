@@ -115,6 +115,14 @@ std::shared_ptr<Link> Hub::link_to(const std::string& address) {
   return link;
 }
 
+bool Hub::is_linked_to_any(std::span<const std::string> addresses) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(addresses, [&](const std::string& address) {
+    const auto found = newest_.find(address);
+    return found != newest_.end() && !found->second->closing();
+  });
+}
+
 bool Hub::retire(const std::string& origin) {
   std::unique_lock lock(mutex_);
   const auto found = newest_.find(origin);

@@ -31,6 +31,7 @@ class Hub {
 
   /// Our link to that HOST:PORT, which is dialed now if there is none.
   std::shared_ptr<Link> link_to(const std::string& address);
+  [[nodiscard]] bool is_linked_to_any(std::span<const std::string> addresses) const;
   /// Null once it has closed.
   [[nodiscard]] std::shared_ptr<Link> find(LinkId link) const;
   [[nodiscard]] std::vector<std::shared_ptr<Link>> links() const;

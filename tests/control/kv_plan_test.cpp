@@ -34,7 +34,12 @@ struct World {
   struct Prefill {
     KvCache cache;
     Actions actions{};
-    SendingRooms rooms{{}, actions};
+    SendingRooms rooms{{.tp_size = cache.layout.tp_size,
+                        .tp_rank = cache.layout.tp_rank,
+                        .pp_size = cache.layout.pp_size,
+                        .pp_rank = cache.layout.pp_rank},
+                       {},
+                       actions};
     std::uint64_t bytes_sent = 0;
   };
   struct Decode {
@@ -72,7 +77,8 @@ struct World {
                               static_cast<std::uint32_t>(scenario.prefill.stage_starts.size())};
       for (const Leg& leg : decode.intake.on_found(take_one<Locate>(decode.actions).window, sizes, now)) {
         const LinkId link = 100 * leg.sender + rank;
-        decode.intake.rooms().on_met(leg.window, {link, Transport::verbs, true, leg.rank, leg.fanout}, now);
+        decode.intake.rooms().on_met(
+            leg.window, {link, Transport::verbs, true, leg.rank, leg.fanout, {leg.sender, sizes}}, now);
         prefills[leg.sender]->rooms.on(link, Transport::verbs, take_one<Ask>(decode.actions), now);
       }
     }
@@ -291,6 +297,63 @@ TEST_CASE("pieces are as long as both layouts allow, and a batch's size follows 
   CHECK(batch.local().pages.size() == 512);
 }
 
+// Four bytes a token, at `offset` within each of the cache's pages.
+KvPart scales_at(const KvLayout& layout, std::uint64_t offset) {
+  return {.name = "scales",
+          .dtype = DType::float32,
+          .head_size = 1,
+          .page_tokens = 16,
+          .pages = layout.cache.pages,
+          .page_stride = layout.cache.page_stride,
+          .token_stride = 4,
+          .layers = {{0, {layout.cache.layers[0].k.region, offset}}},
+          .follows_cache = true};
+}
+
+TEST_CASE("parts may interleave, wherever they share no byte") {
+  KvLayout layout{.total_layers = 1, .end_layer = 1};
+  const LocalRegion region{1, 1 << 20};
+  layout.cache = {.dtype = DType::uint8,
+                  .heads = 2,
+                  .head_size = 6,
+                  .page_tokens = 16,
+                  .pages = 3,
+                  .page_stride = 400,
+                  .token_stride = 20,
+                  .head_stride = 6,
+                  .layers = {{0, {region, 100}}}};
+  const std::uint64_t token_stride = GENERATE(4, 20);
+  std::vector<bool> taken(region.size);
+  for (std::uint64_t token = 0; token < 3 * 16; ++token)
+    std::fill_n(taken.begin() + static_cast<long>(100 + token / 16 * 400 + token % 16 * 20), 12, true);
+  for (std::uint64_t offset = 0; offset < 1400; ++offset) {
+    layout.extras = {scales_at(layout, offset)};
+    layout.extras[0].token_stride = token_stride;
+    bool shared = false;
+    for (std::uint64_t byte = 0; byte < 3 * 16 * 4; ++byte)
+      shared = shared || taken[offset + byte / 64 * 400 + byte % 64 / 4 * token_stride + byte % 4];
+    CAPTURE(offset, token_stride);
+    REQUIRE(thrown_by([&] { checked(layout); }).landed() == !shared);
+  }
+}
+
+TEST_CASE("parts with their own pages may share a pool, but not a page of it") {
+  KvLayout layout = llama(8, KvOrder::token_major, KvPacking::by_page);
+  layout.extras = {{.name = "state",
+                    .dtype = DType::uint8,
+                    .head_size = 16384,
+                    .pages = 512,
+                    .page_stride = 16384,
+                    .layers = {{0, layout.cache.layers[0].k}}}};
+  Actions actions;
+  KvIntake intake(layout, {}, actions, [](std::size_t) { return 1; });
+  const std::uint32_t slot = GENERATE(0, 1, 2, 3, 4);  // Each is two of the cache's pages.
+  intake.stage(1, {"server", 1, 32, KvPages{{{7, 2}}, {{"state", {{slot}}}}}}, {});
+  const KvSettled settled = intake.settle(intake.poll(), {});
+  REQUIRE(settled.ended.size() == slot % 2);
+  if (slot % 2 == 1) CHECK(mentions(settled.ended[0].outcome.reason, "pages granted to them overlap"));
+}
+
 TEST_CASE("a layout that overlaps itself or leaves its memory is refused") {
   KvLayout layout = llama(4, KvOrder::token_major, KvPacking::by_head);
   const char* expected = "";
@@ -300,6 +363,13 @@ TEST_CASE("a layout that overlaps itself or leaves its memory is refused") {
   SECTION("V on top of K") { layout.cache.layers[3].v->offset += 1, expected = "overlap"; }
   SECTION("two layers in one place") {
     layout.cache.layers[3].k = layout.cache.layers[2].k, expected = "overlap";
+  }
+  SECTION("scales on top of the cache") {
+    layout.extras = {scales_at(layout, 0)},
+    expected = "part 'kv' at offset 0 and of part 'scales' at offset 0";
+  }
+  SECTION("a buffer of no layer on the cache's pages") {
+    layout.cache.layers.back().layer = KvLayer::none, expected = "needs a layer";
   }
   SECTION("past the region") {
     layout.cache.layers[0].k.region.size = 4096, expected = "its region has 4096";

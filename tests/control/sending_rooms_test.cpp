@@ -37,8 +37,27 @@ struct Sender {
   Deadlines deadlines;
   Clock::time_point now;
   Actions actions;
-  SendingRooms rooms{deadlines, actions};
+  SendingRooms rooms{{}, deadlines, actions};
 };
+
+TEST_CASE_METHOD(Sender, "an ask that was meant for another rank is turned away, and the room goes on") {
+  rooms.begin(room, now);
+  send();
+  const SenderPlace other = GENERATE(SenderPlace{1, {1, 1}}, SenderPlace{0, {2, 1}}, SenderPlace{0, {1, 2}});
+  rooms.on(9, Transport::tcp, Ask{room, 9, 0, {}, {600'000}, wire::Bytes(1), other}, now);
+  CHECK(take_one<Ended>(actions).outcome.status == Status::peer_lost);
+  CHECK(take<Write>(actions).empty());
+  ask(0, 1);
+  CHECK(take<Write>(actions).size() == 1);
+}
+
+TEST_CASE_METHOD(Sender, "a send is ignored for as long as the room's outcome has not been taken") {
+  rooms.begin(room, now);
+  rooms.fail(room, {Status::failed, "early"}, now);
+  pass(EndedRooms::lifetime * 2);
+  send();
+  CHECK(outcome().reason == "early");
+}
 
 TEST_CASE_METHOD(Sender, "nothing is written until the data is there and every rank has space") {
   ask(0, 2);

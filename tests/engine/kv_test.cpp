@@ -262,6 +262,31 @@ TEST_CASE("when each side holds what the other waits for, both say so, and eithe
   CHECK(ended_as(nodes.outcome(3), Status::too_large, {"45 tokens", "pool of 44"}));
 }
 
+TEST_CASE("prefill ranks that restart on each other's ports serve the first new room", "[transports]") {
+  const Transport transport = EACH_TRANSPORT();
+  KvScenario scenario = plain_scenario();
+  scenario.prefill.tp_size = scenario.decode.tp_size = 2;
+  Nodes nodes({.transport = transport}, scenario);
+  const auto hand_off = [&](RoomId room) {
+    nodes.stage(room);
+    for (KvRank& rank : nodes.prefills) rank.send_everything(room);
+    nodes.check_landed(room);
+  };
+  hand_off(1);
+
+  const std::array addresses = {nodes.prefills[1].engine.address(), nodes.prefills[0].engine.address()};
+  nodes.prefills.clear();
+  for (KvRank& rank : nodes.decodes) REQUIRE(eventually([&] { return rank.engine.links().empty(); }));
+  scenario.prefill.tp_size = GENERATE(2, 1);
+  for (std::uint32_t rank = 0; rank < scenario.prefill.tp_size; ++rank) {
+    nodes.prefills
+        .emplace_back(EngineConfig{.listen = addresses.at(rank), .transport = transport}, scenario,
+                      scenario.prefill, rank)
+        .start_sending(nodes.server.url());
+  }
+  hand_off(2);
+}
+
 struct DecodeState {
   std::optional<KvRank> rank;
 };
