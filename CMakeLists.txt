@@ -32,6 +32,7 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc>=2.5)
 
 add_library(kvferry_api INTERFACE)
 target_include_directories(kvferry_api INTERFACE include)

@@ -76,7 +76,7 @@ std::vector<LinkInfo> Engine::links() const {
   std::vector<LinkInfo> open;
   for (const auto& link : core_->hub().links()) {
     if (link->transport() != Transport::automatic && !link->closing())
-      open.push_back({link->peer(), link->transport()});
+      open.push_back({link->peer(), link->transport(), link->gpu_transport()});
   }
   return open;
 }
@@ -90,7 +90,8 @@ EngineStats Engine::stats() const {
           .fences = counters.fences.value(),
           .work_requests = counters.work_requests.value(),
           .doorbells = counters.doorbells.value(),
-          .completions = counters.completions.value()};
+          .completions = counters.completions.value(),
+          .gpu_to_gpu_bytes = counters.gpu_to_gpu_bytes.value()};
 }
 
 }  // namespace kvferry

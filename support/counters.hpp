@@ -24,6 +24,7 @@ struct Counters {
   Counter work_requests;
   Counter doorbells;
   Counter completions;
+  Counter gpu_to_gpu_bytes;
 };
 
 }  // namespace kvferry

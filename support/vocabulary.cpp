@@ -17,7 +17,7 @@ constexpr std::array<std::string_view, 12> status_names = {
     "duplicate", "too_large", "out_of_bounds", "unauthorized", "unavailable", "invalid_argument"};
 static_assert(status_names.size() == static_cast<std::size_t>(Status::invalid_argument) + 1);
 
-constexpr std::array<std::string_view, 4> transport_names = {"auto", "verbs", "tcp", "shm"};
+constexpr std::array<std::string_view, 5> transport_names = {"auto", "verbs", "tcp", "shm", "cuda"};
 
 struct DTypeFacts {
   std::size_t size;
@@ -87,7 +87,7 @@ Transport parse_transport(std::string_view name) {
   const auto* found = std::ranges::find(transport_names, folded(name));
   if (found == transport_names.end()) {
     throw Error(Status::invalid_argument,
-                fmt::format("unknown transport '{}'; use auto, verbs, tcp or shm", printable(name)));
+                fmt::format("unknown transport '{}'; use auto, verbs, tcp, shm or cuda", printable(name)));
   }
   return static_cast<Transport>(found - transport_names.begin());
 }

@@ -26,6 +26,18 @@ function(kvferry_test name)
   endif()
 endfunction()
 
+# As kvferry_test(), for a program that is run on the double of the CUDA driver. It needs the toolkit's headers.
+function(kvferry_gpu_test name)
+  if(NOT TARGET kvferry_cuda_headers)
+    return()
+  endif()
+  kvferry_test(${name} ${ARGN})
+  target_link_libraries(test_${name} PRIVATE kvferry_cuda_headers)
+  add_dependencies(test_${name} kvferry_driver_double)
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:kvferry_driver_double>)
+endfunction()
+
 # The harness comes last, because it runs the VERBS programs of the others.
 foreach(folder support control transport bootstrap engine tools install harness)
   add_subdirectory(${folder})

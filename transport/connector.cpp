@@ -21,6 +21,7 @@
 
 #include "support/log.hpp"
 #include "transport/listener.hpp"
+#include "transport/port_pairs.hpp"
 #include "transport/tcp/socket_pipe.hpp"
 
 namespace kvferry {
@@ -100,6 +101,7 @@ class Connector::Impl {
  private:
   [[nodiscard]] bool allows(Transport transport) const {
     const Transport wanted = context_.config.transport;
+    if (wanted == Transport::cuda) return transport == Transport::shm || transport == Transport::tcp;
     return (wanted == Transport::automatic || wanted == transport) &&
            (transport != Transport::verbs || context_.fabric != nullptr);
   }
@@ -109,10 +111,28 @@ class Connector::Impl {
     for (const Transport transport : {Transport::shm, Transport::verbs, Transport::tcp}) {
       if (allows(transport)) transports.push_back(to_string(transport));
     }
-    return {{"incarnation", incarnation_},
-            {"address", address_.text()},
-            {"transports", transports},
-            {"ports", context_.fabric != nullptr ? context_.fabric->port_count() : 0}};
+    Json hello = {{"incarnation", incarnation_},
+                  {"address", address_.text()},
+                  {"transports", transports},
+                  {"asked", to_string(context_.config.transport)},
+                  {"ports", context_.fabric != nullptr ? context_.fabric->port_count() : 0}};
+    if (const auto port = context_.fabric != nullptr ? context_.fabric->nearest_port() : std::nullopt)
+      hello["nearest_port"] = *port;
+    return hello;
+  }
+
+  // Throws Error if one side asked for cuda, and the other for something else.
+  [[nodiscard]] GpuPolicy gpu_policy(const Json& peer) const {
+    const std::string_view ours = to_string(context_.config.transport);
+    const std::string theirs = peer.value("asked", "");
+    const auto count = [&](Transport transport) {
+      return (ours == to_string(transport) ? 1 : 0) + (theirs == to_string(transport) ? 1 : 0);
+    };
+    const bool both_allow = count(Transport::cuda) + count(Transport::automatic) == 2;
+    if (count(Transport::cuda) == 0) return both_allow ? GpuPolicy::allowed : GpuPolicy::off;
+    if (both_allow) return GpuPolicy::required;
+    throw Error(Status::unavailable,
+                fmt::format("one side asked for {} and the other for {}", ours, printable(theirs)));
   }
 
   std::shared_ptr<Handshake> start_handshake() {
@@ -204,6 +224,7 @@ class Connector::Impl {
         peer.at("transports").size() > 1 && !std::exchange(warned_of_tcp_, true)) {
       log::warning("using tcp for {} ({})", address.text(), tried);
     }
+    connection.gpu_policy = gpu_policy(peer);
     Json open = step("open");
     open["transport"] = to_string(connection.transport);
     co_await first.ask(std::move(open));
@@ -226,7 +247,7 @@ class Connector::Impl {
     }
     try {
       if (transport == Transport::verbs) {
-        co_await try_ports(handshake, first, peer.at("ports").get<std::size_t>());
+        co_await try_ports(handshake, first, peer);
       } else if (transport == Transport::tcp) {
         co_await join(handshake, first.socket().remote_endpoint(), true);
       } else {
@@ -262,21 +283,19 @@ class Connector::Impl {
              : tcp::make_pipe(channel.release());
   }
 
-  // Ports with the same number come first, because on a rail fabric only those are joined.
-  Async<> try_ports(Handshake& handshake, Channel& first, std::size_t peer_ports) {
-    constexpr std::size_t max_shifts = 64;
+  Async<> try_ports(Handshake& handshake, Channel& first, const Json& peer) {
+    PortChoice theirs{peer.at("ports").get<std::size_t>()};
+    if (peer.contains("nearest_port")) theirs.nearest = peer.at("nearest_port").get<std::size_t>();
+    const auto pairs = port_pairs({context_.fabric->port_count(), context_.fabric->nearest_port()}, theirs);
     std::string tried;
-    for (std::size_t shift = 0; shift < std::min(peer_ports, max_shifts); ++shift) {
-      for (std::size_t port = 0; port < context_.fabric->port_count(); ++port) {
-        const std::size_t peer_port = (port + shift) % peer_ports;
-        try {
-          co_await try_port_pair(handshake, first, port, peer_port);
-          co_return;
-        } catch (const Error& error) {
-          handshake.check_time();
-          tried += fmt::format("{}{} to the peer's port {}: {}", tried.empty() ? "" : ", ",
-                               context_.fabric->port_name(port), peer_port, error.what());
-        }
+    for (const PortPair& pair : pairs) {
+      try {
+        co_await try_port_pair(handshake, first, pair.ours, pair.theirs);
+        co_return;
+      } catch (const Error& error) {
+        handshake.check_time();
+        tried += fmt::format("{}{} to the peer's port {}: {}", tried.empty() ? "" : ", ",
+                             context_.fabric->port_name(pair.ours), pair.theirs, error.what());
       }
     }
     throw Error(Status::unavailable, "no pair of ports works: " + tried);
@@ -376,6 +395,7 @@ class Connector::Impl {
     const std::string origin = fmt::format("{} {}", hello.at("incarnation").get<std::string>(),
                                            hello.at("dialed").get<std::string>());
     const std::string peer = parse_address(hello.at("address").get<std::string>()).text();
+    handshake.connection.gpu_policy = gpu_policy(hello);
     Json reply = introduction();
     reply["key"] = handshake.key = random_token();
     Json request = co_await channel.ask(std::move(reply));

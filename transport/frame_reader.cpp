@@ -13,9 +13,26 @@ void expect(bool in_order) {
   if (!in_order) throw_broken_protocol();
 }
 
+bool has_claim(const Begin& begin) { return begin.lending == Lending::host || begin.lending == Lending::gpu; }
+
+std::unique_lock<std::mutex> enter_or_throw(Access& access) {
+  std::unique_lock entered = access.enter();
+  if (!entered) throw Error(Access::revoked_outcome());
+  return entered;
+}
+
 }  // namespace
 
+void FrameReader::unless_refused(auto check) {
+  try {
+    if (!incoming_->refused) check(*incoming_);
+  } catch (const Error& error) {
+    conclude(error.outcome());
+  }
+}
+
 bool FrameReader::pump() {
+  awaits_gpu_ = false;
   // A read that has been stopped ends only when we let go of it, and its answer may never go on.
   if (incoming_ && incoming_->read && incoming_->read->local().revoked()) conclude(Access::revoked_outcome());
   std::size_t moved = 0;
@@ -24,12 +41,17 @@ bool FrameReader::pump() {
     if (bytes == 0) break;
     moved += bytes;
   }
-  has_more_ = moved >= slice_bytes;
+  has_more_ = moved >= slice_bytes || awaits_gpu_;
   return moved > 0;
 }
 
 std::size_t FrameReader::step() {
   if (incoming_ && incoming_->pull) return pull();
+  if (incoming_ && incoming_->on_device && wait_for_kernels()) return 0;
+  if (incoming_ && incoming_->ended) {
+    finish();
+    return 1;
+  }
   std::size_t bytes = 0;
   if (header_read_ < sizeof header_) {
     bytes = read_header();
@@ -66,10 +88,8 @@ std::size_t FrameReader::read_data() {
   Incoming& incoming = *incoming_;
   const std::size_t limit = std::min(header_.length - frame_read_, slice_bytes);
   if (!incoming.refused) {
-    // No window guards a one-sided write, so its writer's hang-up is the only sign that it was given up.
-    if (incoming.begin.mark.window == no_window && incoming.begin.answers == 0 && pipe_.hung_up()) {
-      throw Error(Status::peer_lost, "the peer closed the connection");
-    }
+    check_hang_up();
+    if (incoming.access->on_device()) return read_staged(limit);
     if (const auto entered = incoming.access->enter()) {
       return pipe_.read(incoming.cursor, limit, stores_for(incoming.begin.bytes));
     }
@@ -79,18 +99,42 @@ std::size_t FrameReader::read_data() {
   return pipe_.read(std::span(discarded).first(std::min(limit, discarded.size())));
 }
 
-void FrameReader::unless_refused(auto check) {
-  try {
-    if (!incoming_->refused) check(*incoming_);
-  } catch (const Error& error) {
-    conclude(error.outcome());
+// No window guards a one-sided write, so its writer's hang-up is the only sign that it was given up.
+void FrameReader::check_hang_up() {
+  const Begin& begin = incoming_->begin;
+  if (begin.mark.window == no_window && begin.answers == 0 && pipe_.hung_up()) {
+    throw Error(Status::peer_lost, "the peer closed the connection");
   }
 }
 
+std::size_t FrameReader::read_staged(std::size_t limit) {
+  std::span<std::byte> space;
+  unless_refused([&](Incoming& incoming) { space = incoming.scatterer->space(); });
+  awaits_gpu_ = space.empty();
+  const std::size_t bytes = space.empty() ? 0 : pipe_.read(space.first(std::min(limit, space.size())));
+  if (bytes == 0) return 0;
+  unless_refused([&](Incoming& incoming) {
+    const auto entered = enter_or_throw(*incoming.access);
+    incoming.scatterer->filled(bytes);
+  });
+  return bytes;
+}
+
+// Reading goes on while the kernels of a few parts run. Only the end waits for them all.
+bool FrameReader::wait_for_kernels() {
+  unless_refused([&](Incoming& incoming) {
+    const std::size_t allowed = incoming.ended ? 0 : cuda::staging_depth;
+    auto& settling = incoming.settling;
+    while (settling.size() > allowed && settling.front()->settled()) settling.erase(settling.begin());
+    awaits_gpu_ = settling.size() > allowed || (incoming.ended && !incoming.access->settled());
+  });
+  return awaits_gpu_;
+}
+
 std::size_t FrameReader::pull() {
+  if (incoming_->begin.lending != Lending::host) check_hang_up();
   unless_refused([](Incoming& incoming) {
-    const auto entered = incoming.access->enter();
-    if (!entered) throw Error(Access::revoked_outcome());
+    const auto entered = enter_or_throw(*incoming.access);
     if (incoming.pull->advance()) incoming.pull.reset();
   });
   return incoming_->pull ? slice_bytes : 1;
@@ -118,7 +162,8 @@ void FrameReader::on_begin() {
   expect(!incoming_);
   const Begin& begin = incoming_.emplace().begin;
   wire::Reader{body_}(incoming_->begin, destination_);
-  expect(begin.mark.note.size() <= Mark::max_note_bytes && (!begin.lent || pipe_.loans() != nullptr));
+  expect(begin.mark.note.size() <= Mark::max_note_bytes && begin.lending <= Lending::gpu_unclaimed &&
+         (!has_claim(begin) || pipe_.loans() != nullptr));
   unless_refused([&](Incoming& incoming) {
     incoming.undescribed = begin.bytes;
     if (begin.answers != 0) {
@@ -135,33 +180,57 @@ void FrameReader::on_part() {
   expect(incoming_ && (incoming_->refused || incoming_->unframed == 0));
   unless_refused([&](Incoming& incoming) {
     const Begin& begin = incoming.begin;
+    if (incoming.granted && incoming.granted->on_device())
+      incoming.settling.push_back(std::move(incoming.granted));
     incoming.granted.reset();
     wire::Reader body(body_);
     body(destination_);
-    Access& access = incoming.read
-                         ? incoming.read->local()
-                         : incoming.granted.emplace(registry_, destination_, begin.mark.window, link_);
+    if (!incoming.read)
+      incoming.granted = std::make_unique<Access>(registry_, destination_, begin.mark.window, link_);
+    Access& access = incoming.read ? incoming.read->local() : *incoming.granted;
     if (access.bytes() > incoming.undescribed) throw_malformed_batch();
     incoming.undescribed -= access.bytes();
-    incoming.access = &access;
-    if (begin.lent) {
-      body(source_);
-      incoming.pull =
-          pipe_.loans()->borrow(begin.claim, begin.transfer, source_, access, stores_for(begin.bytes));
-    } else {
-      incoming.cursor = access.cursor();
-      incoming.unframed = access.bytes();
-    }
+    start_part(access, body);
   });
+}
+
+void FrameReader::start_part(Access& access, wire::Reader& body) {
+  Incoming& incoming = *incoming_;
+  const Begin& begin = incoming.begin;
+  incoming.access = &access;
+  incoming.on_device = incoming.on_device || access.on_device();
+  if (begin.lending != Lending::none) {
+    body(source_);
+    if (begin.lending == Lending::host && access.on_device()) throw_malformed_batch();
+    incoming.pull =
+        begin.lending == Lending::host
+            ? pipe_.loans()->borrow(begin.claim, begin.transfer, source_, access, stores_for(begin.bytes))
+            : host_.borrow_from_gpu(source_, access);
+    return;
+  }
+  incoming.cursor = access.cursor();
+  incoming.unframed = access.bytes();
+  if (!access.on_device()) return;
+  if (!incoming.scatterer) incoming.scatterer = std::make_unique<cuda::Scatterer>();
+  const auto entered = enter_or_throw(access);
+  incoming.scatterer->start(access);
 }
 
 void FrameReader::on_end() {
   expect(incoming_.has_value());
+  incoming_->ended = true;
+  if (!incoming_->on_device) finish();
+}
+
+void FrameReader::finish() {
   unless_refused([&](const Incoming& incoming) {
     if (incoming.undescribed > 0 || incoming.unframed > 0) throw_malformed_batch();
-    if (incoming.begin.lent) pipe_.loans()->confirm(incoming.begin.claim, incoming.begin.transfer);
+    if (has_claim(incoming.begin)) pipe_.loans()->confirm(incoming.begin.claim, incoming.begin.transfer);
   });
-  if (!incoming_->refused) conclude({});
+  if (!incoming_->refused) {
+    incoming_->begin.lending == Lending::gpu_unclaimed ? host_.on_pulled(incoming_->begin.transfer)
+                                                       : conclude({});
+  }
   incoming_.reset();
 }
 
@@ -176,7 +245,9 @@ void FrameReader::trim_buffers() {
 void FrameReader::conclude(Outcome outcome) {
   Incoming& incoming = *incoming_;
   incoming.pull.reset();
+  incoming.scatterer.reset();
   incoming.refused = !outcome.landed();
+  incoming.settling.clear();
   incoming.granted.reset();
   const Begin& begin = incoming.begin;
   host_.on_arrival({begin.transfer, begin.mark, begin.bytes, outcome});

@@ -2,7 +2,9 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
+#include "transport/cuda/staged.hpp"
 #include "transport/frames.hpp"
 #include "transport/pipe.hpp"
 
@@ -16,14 +18,15 @@ class FrameReader {
 
   /// Reads a slice. True if anything moved. Throws Error.
   bool pump();
-  /// It stopped to give others a turn, not for want of input.
+  /// It stopped to give others a turn or for the GPU, not for want of input.
   [[nodiscard]] bool has_more() const { return has_more_; }
   void trim_buffers();
 
  private:
   struct Incoming {
     Begin begin;
-    std::optional<Access> granted;
+    std::unique_ptr<Access> granted;
+    std::vector<std::unique_ptr<Access>> settling;  // Of earlier parts, whose kernels may still run.
     std::shared_ptr<Transfer> read;
     bool refused = false;
     Access* access = nullptr;  // Of one of those two, for the current part.
@@ -31,17 +34,25 @@ class FrameReader {
     std::uint64_t undescribed = 0;
     std::uint64_t unframed = 0;  // Of the current part.
     std::unique_ptr<Pull> pull;
+    std::unique_ptr<cuda::Scatterer> scatterer;
+    bool on_device = false;  // Any part so far.
+    bool ended = false;      // But for its kernels.
   };
 
   std::size_t step();
   std::size_t read_header();
   std::size_t read_body();
   std::size_t read_data();
+  std::size_t read_staged(std::size_t limit);
   std::size_t pull();
+  bool wait_for_kernels();
+  void check_hang_up();
+  void start_part(Access& access, wire::Reader& body);
   void on_frame();
   void on_begin();
   void on_part();
   void on_end();
+  void finish();
   /// Refuses the transfer if `check` throws Error.
   void unless_refused(auto check);
   void conclude(Outcome outcome);
@@ -59,6 +70,7 @@ class FrameReader {
   Pieces source_;
   std::optional<Incoming> incoming_;
   bool has_more_ = false;
+  bool awaits_gpu_ = false;
 };
 
 }  // namespace kvferry

@@ -35,6 +35,7 @@ void FrameWriter::drop_revoked() {
 }
 
 bool FrameWriter::pump() {
+  awaits_gpu_ = false;
   std::size_t moved = 0;
   while (moved < slice_bytes && !empty()) {
     if (head_.empty() && frame_left_ == 0) prepare();
@@ -67,17 +68,26 @@ void FrameWriter::begin(std::shared_ptr<Transfer> transfer) {
   Access& source = transfer->local();
   Pieces outline;
   std::optional<Loans::Claim> claim;
+  Lending lending = Lending::none;
   try {
     outline = Parts::outline(*spec.remote);
     const std::unique_lock entered = source.enter();
     if (!entered) throw Error(Access::revoked_outcome());
-    if (source.bytes() >= min_loan_bytes && pipe_.loans() != nullptr)
-      claim = pipe_.loans()->lend(source, transfer->id);
+    Loans* const loans = pipe_.loans();
+    if (transfer->path == Path::pulled) {
+      if (loans != nullptr) claim = loans->claim(source, transfer->id);
+      lending = claim ? Lending::gpu : Lending::gpu_unclaimed;
+    } else if (source.on_device()) {
+      gatherer_ = std::make_unique<cuda::Gatherer>(source);
+    } else if (transfer->path == Path::any && source.bytes() >= min_loan_bytes && loans != nullptr) {
+      claim = loans->lend(source, transfer->id);
+      if (claim) lending = Lending::host;
+    }
   } catch (const Error& error) {
     return host_.on_ended(transfer->id, error.outcome());
   }
-  lent_ = claim.has_value();
-  const Begin begin{transfer->id, spec.answers, source.bytes(), spec.mark, lent_, claim.value_or(0)};
+  lent_ = lending != Lending::none;
+  const Begin begin{transfer->id, spec.answers, source.bytes(), spec.mark, lending, claim.value_or(0)};
   append_frame(head_, FrameKind::begin, [&](wire::Bytes& out) { wire::Writer{out}(begin, outline); });
   payload_ = source.cursor();
   destination_parts_ = Parts(*spec.remote);
@@ -100,40 +110,58 @@ void FrameWriter::describe_part() {
   unframed_ = lent_ ? 0 : bytes;
 }
 
+// Gives how many bytes of payload there are to write.
+std::size_t FrameWriter::stage(std::unique_lock<std::mutex>& entered) {
+  try {
+    const std::size_t ready = gatherer_->ready();
+    awaits_gpu_ = ready == 0;
+    return ready;
+  } catch (const Error& error) {
+    entered = {};
+    abort_current(error.outcome());
+    return 0;
+  }
+}
+
 std::size_t FrameWriter::write() {
   std::unique_lock<std::mutex> entered;
   if (current_) {
     entered = current_->local().enter();
     if (!entered) abort_current();
   }
+  const std::size_t most = gatherer_ ? std::min(stage(entered), slice_bytes) : slice_bytes;
   const auto head = std::span(head_).subspan(head_sent_);
-  const std::size_t limit = std::min(frame_left_, slice_bytes);
+  const std::size_t limit = std::min(frame_left_, most);
+  if (head.empty() && limit == 0) return 0;
   const bool ends = current_ && undescribed_ == 0 && unframed_ == 0 && limit == frame_left_;
   const auto tail = std::as_bytes(std::span(&end_frame, ends ? 1 : 0));
-  const std::size_t written = pipe_.write(head, payload_, limit, tail);
+  const std::size_t written = pipe_.write(head, gatherer_ ? gatherer_->cursor() : payload_, limit, tail);
   entered = {};
 
   const std::size_t of_head = std::min(written, head.size());
   const std::size_t of_payload = std::min(written - of_head, limit);
   head_sent_ += of_head;
   frame_left_ -= of_payload;
+  if (gatherer_) gatherer_->consumed(of_payload);
   if (head_sent_ == head_.size()) {
     head_.clear();
     head_sent_ = 0;
   }
   if (ends && frame_left_ == 0) {
     std::ranges::copy(tail.subspan(written - of_head - of_payload), std::back_inserter(head_));
+    gatherer_.reset();
     current_.reset();
   }
   return written;
 }
 
-void FrameWriter::abort_current() {
+void FrameWriter::abort_current(Outcome cause) {
+  gatherer_.reset();
   head_.resize(head_.size() + std::exchange(frame_left_, 0));
   wire::Writer{head_}(FrameHeader{FrameKind::abort, 0});
   unframed_ = undescribed_ = 0;
   const std::shared_ptr<Transfer> stopped = std::move(current_);
-  host_.on_ended(stopped->id, Access::revoked_outcome());
+  host_.on_ended(stopped->id, std::move(cause));
 }
 
 void FrameWriter::trim_buffers() {

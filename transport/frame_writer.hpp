@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "transport/cuda/staged.hpp"
 #include "transport/frames.hpp"
 #include "transport/parts.hpp"
 #include "transport/pipe.hpp"
@@ -25,6 +26,8 @@ class FrameWriter {
   [[nodiscard]] bool empty() const {
     return head_.empty() && messages_.empty() && !current_ && waiting_.empty();
   }
+  /// It stopped for the GPU, which raises no event.
+  [[nodiscard]] bool awaits_gpu() const { return awaits_gpu_; }
   void trim_buffers();
 
  private:
@@ -32,7 +35,8 @@ class FrameWriter {
   void begin(std::shared_ptr<Transfer> transfer);
   void describe_part();
   std::size_t write();
-  void abort_current();
+  std::size_t stage(std::unique_lock<std::mutex>& entered);
+  void abort_current(Outcome cause = Access::revoked_outcome());
 
   Pipe& pipe_;
   StreamHost& host_;
@@ -43,6 +47,8 @@ class FrameWriter {
   std::size_t head_sent_ = 0;
   std::shared_ptr<Transfer> current_;
   Cursor payload_;
+  std::unique_ptr<cuda::Gatherer> gatherer_;  // In its place, for GPU memory.
+  bool awaits_gpu_ = false;
   bool lent_ = false;
   Parts destination_parts_;
   Parts source_parts_;

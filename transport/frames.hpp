@@ -31,16 +31,24 @@ struct FrameHeader {
   std::uint32_t length = 0;
 };
 
+/// Unless `none`, no data follows: the target copies from the source.
+enum class Lending : std::uint8_t {
+  none,
+  host,
+  gpu,
+  gpu_unclaimed,  ///< Without a shared word, so the target asks afterwards whether the source was still held.
+};
+
 struct Begin {
   TransferId transfer = 0;
   TransferId answers = 0;  ///< The read that this serves. Its destination is then the reader's to know.
   std::uint64_t bytes = 0;
   Mark mark{};
-  bool lent = false;  ///< No data follows: the target copies from the source.
+  Lending lending = Lending::none;
   Loans::Claim claim = 0;
 
   static auto members(auto& self) {
-    return std::tie(self.transfer, self.answers, self.bytes, self.mark, self.lent, self.claim);
+    return std::tie(self.transfer, self.answers, self.bytes, self.mark, self.lending, self.claim);
   }
 };
 
@@ -71,6 +79,10 @@ class StreamHost : public LaneHost {
   virtual void on_frame(FrameKind kind, std::span<const std::byte> body) = 0;
   /// Our open read of that id, or null.
   virtual std::shared_ptr<Transfer> find_read(TransferId transfer) = 0;
+  /// As Loans::borrow(). Throws Error.
+  virtual std::unique_ptr<Pull> borrow_from_gpu(const Pieces& source, Access& destination) = 0;
+  /// In place of on_arrival(), for an unclaimed loan.
+  virtual void on_pulled(TransferId transfer) = 0;
 };
 
 }  // namespace kvferry

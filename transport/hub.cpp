@@ -6,6 +6,8 @@
 #include <limits>
 
 #include "support/log.hpp"
+#include "transport/cuda/resident.hpp"
+#include "transport/enroll.hpp"
 #include "transport/verbs/fabric.hpp"
 
 namespace kvferry {
@@ -36,7 +38,9 @@ Hub::Hub(EngineConfig config, LinkUser& user)
     : config_(checked(std::move(config))),
       secret_(config_.secret),
       user_(user),
-      ring_budget_(static_cast<std::int64_t>(config_.ring_budget)) {
+      ring_budget_(static_cast<std::int64_t>(config_.ring_budget)),
+      stations_(config_.ring_budget) {
+  if (config_.transport == Transport::cuda) cuda::count_gpus();  // Throws if there is none.
   if (config_.transport != Transport::automatic && config_.transport != Transport::verbs) return;
   try {
     fabric_ = verbs::open_fabric(config_.verbs, counters_);
@@ -77,24 +81,28 @@ void Hub::close() {
   for (const auto& link : all) link->close(engine_closed);
   for (const auto& link : all) link->wait_until_closed();
   reactor_.stop();
+  chores_.wait();
 }
 
 RegionId Hub::add_region(std::span<std::byte> bytes, std::string name, int shared_file) {
-  return registry_.add({.bytes = bytes,
-                        .name = std::move(name),
-                        .shared_file = shared_file,
-                        .keys = fabric_ ? fabric_->enroll(bytes) : nullptr});
+  RegionRecord record = enroll(bytes, fabric_.get(), stations_);
+  record.name = std::move(name);
+  record.shared_file = shared_file;
+  return registry_.add(std::move(record));
 }
 
 void Hub::remove_region(RegionId region) {
   const Registry::Removed removed = registry_.remove(region);
   for (const auto& link : links()) link->on_region_removed(region);
   // Dropping the keys stops the NIC for certain, but breaks a link that still has work posted with them.
-  registry_.wait_until_unpinned(region, deadline_after(config_.deadlines.fence));
+  const Clock::time_point deadline = deadline_after(config_.deadlines.fence);
+  registry_.wait_until_unpinned(region, deadline);
+  if (removed && removed.mapped().device) removed.mapped().device->wait_for_importers(deadline);
 }
 
 std::shared_ptr<Link> Hub::add_link(const std::string& key, std::string peer) {
-  const Link::Context context{reactor_, registry_, counters_, user_, config_.deadlines.silence};
+  const Link::Context context{reactor_,  registry_, counters_, user_, config_.deadlines.silence,
+                              stations_, chores_};
   auto link = std::make_shared<Link>(context, ++last_link_, std::move(peer));
   links_.emplace(link->id(), link);
   return newest_[key] = link;

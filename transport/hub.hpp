@@ -8,6 +8,9 @@
 
 #include "kvferry/config.hpp"
 #include "transport/connector.hpp"
+#include "transport/cuda/chores.hpp"
+#include "transport/cuda/event_watch.hpp"
+#include "transport/cuda/station.hpp"
 
 namespace kvferry {
 
@@ -42,6 +45,7 @@ class Hub {
   Counters& counters() { return counters_; }
   Registry& registry() { return registry_; }
   Reactor& reactor() { return reactor_; }
+  cuda::EventWatch& event_watch() { return *event_watch_; }
 
  private:
   std::shared_ptr<Link> add_link(const std::string& key, std::string peer);
@@ -55,8 +59,10 @@ class Hub {
   shm::RingBudget ring_budget_;
   std::unique_ptr<Fabric> fabric_;
   std::string why_no_fabric_;
+  cuda::Stations stations_;
   Registry registry_;
   Reactor reactor_;
+  const std::shared_ptr<cuda::EventWatch> event_watch_ = std::make_shared<cuda::EventWatch>();
   Address address_;
 
   mutable std::mutex mutex_;
@@ -66,6 +72,7 @@ class Hub {
   // The newest link for each address that we dialed, and for each origin that dialed us.
   std::unordered_map<std::string, std::shared_ptr<Link>> newest_;
   std::unique_ptr<Connector> connector_;
+  cuda::Chores chores_;
 };
 
 }  // namespace kvferry

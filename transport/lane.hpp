@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -12,6 +13,10 @@
 #include "transport/transfer.hpp"
 
 namespace kvferry {
+
+namespace cuda {
+struct MemoryFacts;
+}
 
 /// A peer's write has ended on this side.
 struct Arrival {
@@ -83,6 +88,11 @@ class Fabric {
   [[nodiscard]] virtual std::string port_name(std::size_t port) const = 0;
   /// Registers memory with every port. Any thread. Throws Error.
   virtual std::unique_ptr<FabricKeys> enroll(std::span<std::byte> bytes) = 0;
+  /// The same for GPU memory. Null, with the cause logged, without GPUDirect.
+  virtual std::unique_ptr<FabricKeys> enroll_gpu(std::span<std::byte> bytes,
+                                                 const cuda::MemoryFacts& facts) = 0;
+  /// To the GPU of the newest GPU region, if there has been one.
+  [[nodiscard]] virtual std::optional<std::size_t> nearest_port() const = 0;
   /// Throws Error.
   virtual std::shared_ptr<DirectLane> make_lane(std::size_t port) = 0;
   /// Called on every tick of the progress thread, for the devices' own events. Does not block or throw.

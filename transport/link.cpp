@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include "support/log.hpp"
+#include "transport/cuda/borrower.hpp"
+#include "transport/cuda/lender.hpp"
 
 namespace kvferry {
 namespace {
@@ -46,6 +48,7 @@ void Link::open(Connection connection) {
   }
   pack_threshold_ = connection.pack_threshold;
   peer_port_ = connection.peer_port;
+  open_gpu_peering(connection);
   lanes_open_ = bulk_ ? 2 : 1;
   Outcome failure;
   try {  // Under the lock, so that close() finds every lane started. None calls back from here.
@@ -54,7 +57,7 @@ void Link::open(Connection connection) {
       direct_ = std::move(connection.direct);
       ++lanes_open_;
     }
-    transport_ = connection.transport;
+    transport_ = gpu_policy_ == GpuPolicy::required ? Transport::cuda : connection.transport;
     state_ = State::open;
     messages_->start();
     if (bulk_) bulk_->start();
@@ -66,7 +69,7 @@ void Link::open(Connection connection) {
   lock.unlock();
 
   if (!failure.landed()) close(failure);
-  log::info("link with {} uses {}", peer_, to_string(connection.transport));
+  log::info("link with {} uses {}", peer_, to_string(transport()));
   for (const auto& callback : waiting) callback(failure);
 }
 
@@ -104,6 +107,7 @@ void Link::close(const Outcome& cause) {
   for (const auto& lane : std::initializer_list<std::shared_ptr<Lane>>{bulk_, direct_}) {
     if (lane) lane->close();
   }
+  if (lender_) lender_->close();
   if (--message_lane_holds_ == 0 && messages_) messages_->close();
   for (const auto& callback : waiting) callback(cause_);
   for (const auto& [id, callback] : queries) callback(cause_, {});
@@ -116,6 +120,8 @@ void Link::on_closed(bool fenced) {
   if (--lanes_open_ > 0) return;
   auto transfers = std::exchange(transfers_, {});
   lock.unlock();
+  flush_gpu_writes();
+  if (borrower_) borrower_->close();
   transfers.clear();
   context_.user.on_closed(*this, cause_, fenced_);
   closed_.set();
@@ -130,6 +136,11 @@ void Link::on_bulk_broken(Outcome cause) {
 void Link::submit(TransferSpec spec) { route(admit(std::move(spec))); }
 
 std::shared_ptr<Transfer> Link::admit(TransferSpec spec) {
+  // A GPU sees a NIC's writes only once their target has flushed them, so that has to answer.
+  if (spec.direction == Direction::write && !spec.mark.matters() &&
+      whereabouts_of(*spec.remote).place != host_place) {
+    spec.mark.last = false;
+  }
   std::shared_ptr<Transfer> transfer;
   try {
     transfer = std::make_shared<Transfer>(context_.registry, spec);
@@ -157,14 +168,27 @@ std::shared_ptr<Transfer> Link::admit(TransferSpec spec) {
 void Link::route(std::shared_ptr<Transfer> transfer) {
   if (!transfer) return;
   const TransferSpec& spec = transfer->spec;
-  const std::uint64_t bytes = transfer->local().bytes();
-  if (direct_ && bytes > 0 && (spec.answers == 0 || packer_)) {
+  const Whereabouts there = spec.answers != 0 ? spec.reader : whereabouts_of(*spec.remote);
+  if (there.place != host_place || transfer->local().on_device())
+    return route_gpu(std::move(transfer), there);
+  route_on(std::move(transfer));
+}
+
+void Link::route_on(std::shared_ptr<Transfer> transfer) {
+  if (direct_ && transfer->local().bytes() > 0 && (transfer->spec.answers == 0 || packer_)) {
     const Route chosen = route_for(*transfer);
     return take(chosen, std::move(transfer));
   }
-  if (spec.direction == Direction::read) return tell(Read{transfer->id, *spec.remote});
+  route_by_pipe(std::move(transfer));
+}
+
+void Link::route_by_pipe(std::shared_ptr<Transfer> transfer) {
+  const TransferSpec& spec = transfer->spec;
+  if (spec.direction == Direction::read)
+    return tell(Read{transfer->id, *spec.remote, whereabouts_of(*spec.local)});
   bool bulk = false;
-  if (bulk_ && bytes > small_write_bytes) {
+  // Messages must not wait behind a busy GPU.
+  if (bulk_ && !direct_ && (transfer->local().bytes() > small_write_bytes || transfer->path != Path::any)) {
     ticks_since_bulk_use_ = 0;
     bulk_->with_pipe([&](Pipe& pipe) { bulk = pipe.reserve(); });
   }
@@ -203,6 +227,11 @@ void Link::on_ended(TransferId transfer, Outcome outcome) {
   Transfer& stopped = *ended.mapped();
   stopped.outcome = std::move(outcome);
   stopped.local().revoke();
+  if (stopped.local().on_device()) {
+    if (open && stopped.spec.direction == Direction::read) flush_gpu_writes();
+    if (stopped.outcome.landed() && stopped.path == Path::pulled)
+      context_.counters.gpu_to_gpu_bytes.add(stopped.local().bytes());
+  }
   if (!stopped.outcome.landed() && open) {
     messages_->drop_revoked();
     if (bulk_) bulk_->drop_revoked();
@@ -250,6 +279,7 @@ void Link::on_region_removed(RegionId region) {
   }
   if (direct_) context_.reactor.wake(*direct_);
   if (known) tell(RegionGone{region});
+  if (lender_) lender_->withdraw(region);
 }
 
 void Link::on_arrival(Arrival arrival) {
@@ -258,8 +288,9 @@ void Link::on_arrival(Arrival arrival) {
     context_.counters.refused_transfers.add();
     log::warning("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
+  flush_gpu_writes();
   ++message_lane_holds_;  // Our user may close the link the moment it hears, before the answer has left.
-  const bool for_user = arrival.mark.matters() && arrival.mark.chunk != half_chunk;
+  const bool for_user = arrival.mark.for_user() && arrival.mark.chunk != half_chunk;
   std::optional<Outcome> answer =
       for_user ? context_.user.on_arrival(*this, arrival) : std::move(arrival.outcome);
   if (answer) {
@@ -271,7 +302,10 @@ void Link::on_arrival(Arrival arrival) {
 
 void Link::on_frame(FrameKind kind, std::span<const std::byte> body) {
   heard_.store(true, std::memory_order_relaxed);
-  if (kind == FrameKind::user_message) return context_.user.on_message(*this, body);
+  if (kind == FrameKind::user_message) {
+    flush_gpu_writes();  // It may say that a window's writes have drained.
+    return context_.user.on_message(*this, body);
+  }
   auto message = wire::decode<Message>(body);
   std::visit([this](auto& content) { on(content); }, message);
 }
@@ -292,6 +326,7 @@ void Link::on(Read& read) {
           .remote = &no_pieces,
           .owner = source,
           .answers = read.transfer,
+          .reader = read.destination,
           .done = refuse});
 }
 

@@ -20,6 +20,16 @@ namespace kvferry {
 
 class Link;
 
+namespace cuda {
+class Borrower;
+class Chores;
+class Lender;
+class Stations;
+}  // namespace cuda
+
+/// Whether GPUs pull from each other over a link.
+enum class GpuPolicy : std::uint8_t { off, allowed, required };
+
 /// Called on any thread, with no mutex held.
 class LinkUser {
  public:
@@ -45,6 +55,7 @@ struct Connection {
   std::size_t peer_port = 0;             ///< Of the peer's fabric.
   std::shared_ptr<Staging> staging{};    ///< The direct lane's, if both ends pack.
   std::uint64_t pack_threshold = 0;
+  GpuPolicy gpu_policy = GpuPolicy::off;
 };
 
 /// Any thread may call anything, but with no mutex held, because callbacks can run inside the call.
@@ -56,6 +67,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
     Counters& counters;
     LinkUser& user;
     std::chrono::milliseconds silence;
+    cuda::Stations& stations;
+    cuda::Chores& chores;
   };
 
   static constexpr std::size_t max_open_transfers = 1 << 18;
@@ -90,6 +103,7 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   [[nodiscard]] const std::string& peer() const { return peer_; }
   /// `automatic` until it is open.
   [[nodiscard]] Transport transport() const { return transport_; }
+  [[nodiscard]] Transport gpu_transport() const { return pulls_ ? Transport::cuda : transport(); }
   /// The peer's writes land without our CPU, so closing a window does not stop them.
   [[nodiscard]] bool direct() const { return transport_ == Transport::verbs; }
   [[nodiscard]] bool closing() const { return state_ == State::closing; }
@@ -98,6 +112,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
 
   void on_frame(FrameKind kind, std::span<const std::byte> body) override;
   std::shared_ptr<Transfer> find_read(TransferId transfer) override;
+  std::unique_ptr<Pull> borrow_from_gpu(const Pieces& source, Access& destination) override;
+  void on_pulled(TransferId transfer) override;
   void on_arrival(Arrival arrival) override;
   void on_ended(TransferId transfer, Outcome outcome) override;
   void on_failure(Outcome cause) override { close(cause); }
@@ -112,6 +128,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   /// Null if it has ended already, or has to wait for the link to open.
   std::shared_ptr<Transfer> admit(TransferSpec spec);
   void route(std::shared_ptr<Transfer> transfer);
+  void route_on(std::shared_ptr<Transfer> transfer);
+  void route_by_pipe(std::shared_ptr<Transfer> transfer);
   std::shared_ptr<Transfer> find(TransferId transfer);
   void tell(const link_messages::Message& message);
   void on(link_messages::Answer& answer);
@@ -127,7 +145,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   Route route_for(Transfer& transfer);
   void take(Route route, std::shared_ptr<Transfer> transfer);
   void resolve(Route route, std::shared_ptr<Transfer> transfer, bool asked);
-  void send_in_halves(const std::shared_ptr<Transfer>& whole);
+  /// Unless `by_size`, each half is routed afresh.
+  void send_in_halves(const std::shared_ptr<Transfer>& whole, Halves halves, bool by_size);
   void on_halves_landed(Transfer& whole);
   void on_no_ring(std::shared_ptr<Transfer> transfer);
   Packer& packer();
@@ -136,6 +155,21 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   void on(link_messages::RingReturned& news);
   void on(link_messages::ReadDirectly& refusal);
   void on(link_messages::HalvesLanded& landed);
+
+  // With GPU memory.
+  void open_gpu_peering(const Connection& connection);
+  void expect_gpu_peering() const;
+  void route_gpu(std::shared_ptr<Transfer> transfer, const Whereabouts& there);
+  /// False if it has to go another way.
+  bool try_lending(const std::shared_ptr<Transfer>& transfer, Place gpu);
+  void ask_to_check(Transfer& transfer);
+  /// Makes what a NIC has written so far visible to kernels that are launched later.
+  void flush_gpu_writes();
+  void on(link_messages::Check& request);
+  void on(link_messages::Checked& reply);
+  void on(link_messages::Pulled& news);
+  void on(link_messages::StillHeld& held);
+  void on(link_messages::GpuMessage& message);
 
   const Context context_;
   const LinkId id_;
@@ -149,6 +183,10 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   std::optional<Packer> packer_;
   std::uint64_t pack_threshold_ = 0;
   std::size_t peer_port_ = 0;
+  GpuPolicy gpu_policy_ = GpuPolicy::off;
+  bool same_host_ = false;
+  std::shared_ptr<cuda::Lender> lender_;  // Null, like the next, if the policy is off.
+  std::shared_ptr<cuda::Borrower> borrower_;
 
   std::mutex mutex_;
   std::atomic<State> state_ = State::connecting;
@@ -166,6 +204,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   std::optional<Outcome> bulk_failure_;
 
   std::atomic<int> message_lane_holds_ = 1;  // One until close(), and one for each answer being made.
+  std::atomic<bool> pulls_ = false;
+  std::atomic<bool> told_of_staging_ = false;
   std::atomic<bool> heard_ = false;
   std::atomic<bool> life_expected_ = false;
   // The progress thread's own. Counted in ticks, so that our own pause is not held against the peer.

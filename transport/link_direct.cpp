@@ -22,7 +22,7 @@ void Link::take(Route route, std::shared_ptr<Transfer> transfer) {
   if (route != Route::packed) return resolve(route, std::move(transfer), false);
   if (transfer->spec.direction == Direction::write) return packer_->submit(std::move(transfer));
   transfer->packed_read = true;
-  tell(Read{transfer->id, *transfer->spec.remote});
+  tell(Read{transfer->id, *transfer->spec.remote, whereabouts_of(*transfer->spec.local)});
 }
 
 // A transfer is resolved whole before it is split, so that no byte moves if any is out of bounds.
@@ -41,14 +41,17 @@ void Link::resolve(Route route, std::shared_ptr<Transfer> transfer, bool asked) 
   } catch (const Error& error) {
     return on_ended(id, error.outcome());
   }
-  if (route == Route::split) return send_in_halves(transfer);
+  if (route == Route::split) {
+    const TransferSpec& spec = transfer->spec;
+    return send_in_halves(transfer, split(*spec.local, *spec.remote, pack_threshold_), true);
+  }
   transfer->local().pin();
   direct_->submit(std::move(transfer));
 }
 
 // Each half is a transfer of its own, which holds the whole until its memory is free. The target keeps
 // nothing between the two: it answers each, and hears the mark from us once both have landed.
-void Link::send_in_halves(const std::shared_ptr<Transfer>& whole) {
+void Link::send_in_halves(const std::shared_ptr<Transfer>& whole, Halves halves, bool by_size) {
   struct Split {
     std::shared_ptr<Transfer> whole;
     Halves halves;
@@ -57,7 +60,7 @@ void Link::send_in_halves(const std::shared_ptr<Transfer>& whole) {
   const TransferSpec& spec = whole->spec;
   const auto shared = std::make_shared<Split>();
   shared->whole = whole;
-  shared->halves = split(*spec.local, *spec.remote, pack_threshold_);
+  shared->halves = std::move(halves);
   const auto done = [this, shared](Outcome outcome) {
     if (!outcome.landed()) return on_ended(shared->whole->id, std::move(outcome));
     if (--shared->unlanded == 0) on_halves_landed(*shared->whole);
@@ -79,8 +82,9 @@ void Link::send_in_halves(const std::shared_ptr<Transfer>& whole) {
   if (wanted) whole->halves = {large->id, small->id};
   lock.unlock();
   if (wanted) {
-    take(Route::direct, large);
-    take(Route::packed, small);
+    large->checked = small->checked = true;
+    by_size ? take(Route::direct, large) : route(large);
+    by_size ? take(Route::packed, small) : route(small);
     return;
   }
   for (const auto& half : {large, small}) {
@@ -95,6 +99,7 @@ void Link::on_halves_landed(Transfer& whole) {
 }
 
 void Link::on_no_ring(std::shared_ptr<Transfer> transfer) {
+  if (transfer->path == Path::staged) return route_by_pipe(std::move(transfer));
   if (transfer->spec.answers == 0) return take(Route::direct, std::move(transfer));
   tell(ReadDirectly{transfer->spec.answers});
   on_ended(transfer->id, {});
@@ -116,7 +121,7 @@ void Link::on(ReadDirectly& refusal) {
 }
 
 void Link::on(HalvesLanded& landed) {
-  if (!packer_ || landed.mark.note.size() > Mark::max_note_bytes) {
+  if (landed.mark.note.size() > Mark::max_note_bytes) {
     throw Error(Status::mismatch, "the peer broke the wire protocol");
   }
   on_arrival({landed.transfer, std::move(landed.mark), landed.bytes});

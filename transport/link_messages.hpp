@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "transport/cuda/messages.hpp"
 #include "transport/staging.hpp"
 #include "transport/transfer.hpp"
 
@@ -21,7 +22,8 @@ struct Answer {
 struct Read {
   TransferId transfer = 0;
   Pieces source{};
-  static auto members(auto& self) { return std::tie(self.transfer, self.source); }
+  Whereabouts destination{};
+  static auto members(auto& self) { return std::tie(self.transfer, self.source, self.destination); }
 };
 
 /// An empty list asks for every region.
@@ -75,8 +77,35 @@ struct HalvesLanded {
   static auto members(auto& self) { return std::tie(self.transfer, self.mark, self.bytes); }
 };
 
+/// Would the target allow this? It sends Checked, or an Answer that refuses.
+struct Check {
+  TransferId transfer = 0;
+  WindowId window = no_window;
+  Pieces pieces{};
+  static auto members(auto& self) { return std::tie(self.transfer, self.window, self.pieces); }
+};
+
+struct Checked {
+  TransferId transfer = 0;
+};
+
+/// The target has read the last byte of an unclaimed loan.
+struct Pulled {
+  TransferId transfer = 0;
+};
+
+/// The writer held its source until after that, so the bytes count.
+struct StillHeld {
+  TransferId transfer = 0;
+  TransferId answers = 0;
+  Mark mark{};
+  std::uint64_t bytes = 0;
+  static auto members(auto& self) { return std::tie(self.transfer, self.answers, self.mark, self.bytes); }
+};
+
 /// The order crosses the wire.
-using Message = std::variant<Answer, Read, Describe, Described, RegionGone, Heartbeat, RingWanted, RingOffer,
-                             RingReturned, ReadDirectly, HalvesLanded>;
+using Message =
+    std::variant<Answer, Read, Describe, Described, RegionGone, Heartbeat, RingWanted, RingOffer,
+                 RingReturned, ReadDirectly, HalvesLanded, Check, Checked, Pulled, StillHeld, GpuMessage>;
 
 }  // namespace kvferry::link_messages

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "support/descriptor.hpp"
 #include "transport/copy.hpp"
 #include "transport/registry.hpp"
 #include "transport/transfer.hpp"
@@ -36,6 +37,8 @@ class Loans {
 
   /// With `source` entered. Nothing if it has to go through the pipe after all.
   virtual std::optional<Claim> lend(Access& source, TransferId transfer) = 0;
+  /// Only the shared word, for memory that the peer has mapped by other means. Nothing if all are in use.
+  virtual std::optional<Claim> claim(Access& source, TransferId transfer) = 0;
   /// `source` and `destination` must outlive the result. Throws Error.
   virtual std::unique_ptr<Pull> borrow(Claim claim, TransferId transfer, const Pieces& source,
                                        Access& destination, Stores stores) = 0;
@@ -46,6 +49,11 @@ class Loans {
   /// One of our regions is gone. True if the peer has it mapped, and so needs telling.
   virtual bool forget_ours(RegionId region) = 0;
   virtual void forget_theirs(RegionId region) = 0;
+
+  /// Hands the peer a descriptor, ahead of any frame that is written later. False if that failed.
+  virtual bool pass(const Descriptor& descriptor) = 0;
+  /// The oldest that the peer passed, if there is one.
+  virtual Descriptor take_passed() = 0;
 };
 
 }  // namespace kvferry

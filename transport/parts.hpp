@@ -19,6 +19,8 @@ class Parts {
 
   /// Valid until the next call.
   const Pieces& next();
+  /// Which of the whole's fields is the first of the next part.
+  [[nodiscard]] std::size_t next_field() const { return field_; }
 
   /// One span for what each field reaches, so that the whole can be checked before any byte moves. Empty
   /// if there is only one part. Throws Error as measure() does.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "support/secret.hpp"
+#include "transport/cuda/resident.hpp"
 
 namespace kvferry {
 
@@ -13,9 +14,24 @@ Access::Access(Registry& registry, const Pieces& pieces, WindowId window, LinkId
   bases_.reserve(pieces.fields.size());
   regions_.reserve(pieces.fields.size());
   registry_.admit(*this, link);
+  if (!on_device_) return;
+  try {
+    if (const auto entered = enter()) cuda::check_mapped(*this, measure_.extents);
+  } catch (const Error&) {
+    registry_.dismiss(*this);
+    throw;
+  }
 }
 
-Access::~Access() { registry_.dismiss(*this); }
+Access::~Access() {
+  if (on_device_) revoke();
+  registry_.dismiss(*this);
+}
+
+bool Access::settled() {
+  const std::lock_guard lock(slice_);
+  return launched_.done();
+}
 
 std::unique_lock<std::mutex> Access::enter() {
   // Checked before locking too, so that a busy copier cannot starve revoke().
@@ -29,6 +45,7 @@ void Access::revoke() {
   revoked_ = true;
   const std::lock_guard lock(slice_);
   withdraw();
+  launched_.wait();
 }
 
 Outcome Access::revoked_outcome() {
@@ -51,11 +68,16 @@ bool Access::uses(RegionId region) const {
 }
 
 // Ids start at random, so that one from an earlier incarnation names nothing here.
-Registry::Registry() : last_region_(random_number() >> 1U) {}
+Registry::Registry() : last_region_(random_number() >> (65 - region_serial_bits)) {}
 
 RegionId Registry::add(RegionRecord record) {
+  Whereabouts where;
+  if (record.device) {
+    const cuda::MemoryFacts& facts = record.device->facts();
+    where = {facts.gpu->ordinal, !record.keys, facts.vmm};
+  }
   const std::lock_guard lock(mutex_);
-  const RegionId id = record.id = ++last_region_;
+  const RegionId id = record.id = make_region_id(++last_region_, where);
   regions_.emplace(id, std::move(record));
   return id;
 }
@@ -87,7 +109,8 @@ std::vector<RegionFacts> Registry::describe(std::span<const RegionId> regions) c
   for (const RegionId id : regions) {
     if (const auto found = regions_.find(id); found != regions_.end()) add_facts(found->second);
   }
-  std::ranges::sort(facts, {}, &RegionFacts::id);
+  std::ranges::sort(
+      facts, {}, [](const RegionFacts& region) { return region.id % (RegionId{1} << region_serial_bits); });
   return facts;
 }
 
@@ -125,6 +148,7 @@ void Registry::admit(Access& access, LinkId link) {
     }
     access.bases_.push_back(reinterpret_cast<std::uint64_t>(found->second.bytes.data()));
     access.regions_.push_back(&found->second);
+    access.on_device_ = access.on_device_ || found->second.device;
   }
   access.place_ = accesses_.size();
   accesses_.push_back(&access);

@@ -13,10 +13,16 @@
 
 #include "kvferry/outcome.hpp"
 #include "kvferry/region.hpp"
+#include "transport/cuda/pending.hpp"
 #include "transport/cursor.hpp"
 #include "transport/extent.hpp"
+#include "transport/region_id.hpp"
 
 namespace kvferry {
+
+namespace cuda {
+class Resident;
+}
 
 /// A region's keys for each port of the fabric. Destroying them ends the NICs' access.
 struct FabricKeys {
@@ -33,8 +39,9 @@ struct RegionRecord {
   RegionId id = 0;
   std::span<std::byte> bytes{};
   std::string name{};
-  int shared_file = -1;                ///< What a peer on this host maps, if the memory was allocated.
-  std::unique_ptr<FabricKeys> keys{};  ///< Null without a fabric.
+  int shared_file = -1;                      ///< What a peer on this host maps, if the memory was allocated.
+  std::unique_ptr<FabricKeys> keys{};        ///< Null without a fabric, or without GPUDirect.
+  std::shared_ptr<cuda::Resident> device{};  ///< Null for host memory.
 };
 
 class Registry;
@@ -42,7 +49,8 @@ class Registry;
 /// Permission for one side of one batch to touch memory, until a region or the window that it uses closes.
 class Access {
  public:
-  /// Checks `pieces`, which must outlive this, against the regions and the window. Throws Error.
+  /// Checks `pieces`, which must outlive this, against the regions and the window, and that GPU memory is
+  /// mapped as it was. Throws Error.
   Access(Registry& registry, const Pieces& pieces, WindowId window = no_window, LinkId link = 0);
   Access(const Access&) = delete;
   Access& operator=(const Access&) = delete;
@@ -51,7 +59,7 @@ class Access {
   /// Hold the result while touching the memory or region(), for a short slice, and call nothing that can
   /// close a window or a region meanwhile. It is false once the permission is gone.
   [[nodiscard]] std::unique_lock<std::mutex> enter();
-  /// Ends the permission, and waits for a slice under way.
+  /// Ends the permission, and waits for a slice under way and for the kernels launched so far.
   void revoke();
   [[nodiscard]] bool revoked() const { return revoked_; }
   /// How a transfer ends when its access was revoked.
@@ -64,6 +72,22 @@ class Access {
   /// A NIC is going to use the memory, also between slices, until this is destroyed.
   void pin() { pinned_ = true; }
 
+  /// As `queue.run(pending, start)`, for work on this memory. Call it while entered.
+  void launch(cuda::Pending& pending, auto& queue, auto start) {
+    try {
+      queue.run(pending, start);
+    } catch (const Error&) {
+      launched_.add(pending);
+      throw;
+    }
+    launched_.add(pending);
+  }
+  /// Whether all of that work has ended. Call it while not entered. Throws Error if the GPU has faulted.
+  [[nodiscard]] bool settled();
+
+  /// Whether any of it is GPU memory, which the CPU cannot touch.
+  [[nodiscard]] bool on_device() const { return on_device_; }
+  [[nodiscard]] std::span<const std::uint64_t> bases() const { return bases_; }
   [[nodiscard]] const Pieces& pieces() const { return pieces_; }
   [[nodiscard]] std::uint64_t bytes() const { return measure_.bytes; }
   [[nodiscard]] std::uint64_t piece_count() const { return measure_.pieces; }
@@ -82,8 +106,10 @@ class Access {
   std::vector<std::uint64_t> bases_;
   std::vector<const RegionRecord*> regions_;
   std::size_t place_ = 0;  // In the registry's list.
+  bool on_device_ = false;
 
   std::mutex slice_;
+  cuda::Pending launched_;
   std::atomic<bool> revoked_ = false;
   std::atomic<bool> pinned_ = false;
   std::shared_ptr<std::atomic<std::uint64_t>> claim_;

@@ -173,4 +173,25 @@ Halves split(const Pieces& local, const Pieces& remote, std::uint64_t threshold)
   return halves;
 }
 
+Halves split_by_field(const Pieces& local, const Pieces& remote,
+                      const std::function<bool(std::size_t)>& chosen) {
+  Halves halves;
+  std::size_t field = 0;
+  each_group(local, remote, [&](const Group& group) {
+    FieldClass large;
+    FieldClass small;
+    for (std::size_t index = 0; index < group.local.fields.size(); ++index) {
+      (chosen(field++) ? large : small).fields.push_back(index);
+    }
+    const auto all = [](std::uint64_t) { return true; };
+    const auto take = [&](Sides& half, const FieldClass& its) {
+      if (its.fields.empty()) return;
+      group.local.pages.empty() ? take_spans(half, group, all) : take_pages(half, group, its, all);
+    };
+    take(halves.large, large);
+    take(halves.small, small);
+  });
+  return halves;
+}
+
 }  // namespace kvferry

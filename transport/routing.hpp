@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "kvferry/pieces.hpp"
 
@@ -30,5 +31,8 @@ struct Halves {
 /// The two sides have the same shape, and `local` has passed measure().
 Route choose_route(const Pieces& local, const Pieces& remote, std::uint64_t threshold);
 Halves split(const Pieces& local, const Pieces& remote, std::uint64_t threshold);
+/// The fields that are `chosen`, by their index, make the `large` half, and the others the `small` one.
+Halves split_by_field(const Pieces& local, const Pieces& remote,
+                      const std::function<bool(std::size_t)>& chosen);
 
 }  // namespace kvferry

@@ -88,6 +88,7 @@ Step StreamLane::drive_writer(bool arm) {
     if (arm) pipe_->arm(true);
     const bool moved = writer_->pump();
     backlog_ = !writer_->empty();
+    if (writer_->awaits_gpu()) reactor_.wake(*this);
     return moved || sweep ? Step::worked : Step::idle;
   } catch (const std::exception& error) {  // The reader reports it: the peer's last words may explain it.
     write_failure_ = outcome_of(error);

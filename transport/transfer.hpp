@@ -21,6 +21,12 @@ using TransferId = std::uint64_t;
 
 enum class Direction : std::uint8_t { write, read };
 
+enum class Path : std::uint8_t {
+  any,
+  staged,  ///< Through a pipe, because there is GPU memory that neither a NIC nor a mapping reaches.
+  pulled,  ///< The target's GPU has the source mapped.
+};
+
 struct TransferSpec {
   Direction direction = Direction::write;
   const Pieces* local = nullptr;
@@ -28,6 +34,7 @@ struct TransferSpec {
   std::shared_ptr<const void> owner{};  ///< Keeps the two alive, unless the caller does until `done`.
   Mark mark{};
   TransferId answers = 0;  ///< The peer's read that this write serves, if any. Then `remote` is empty.
+  Whereabouts reader{};    ///< Of that read's destination.
   /// Passing it kills the link. Rooms keep their own deadlines, and stop single transfers instead.
   Clock::time_point deadline = Clock::time_point::max();
   /// Called exactly once, on any thread, possibly before submit() returns.
@@ -60,6 +67,8 @@ class Transfer {
   std::vector<std::uint32_t> remote_keys;
   std::array<TransferId, 2> halves{};     ///< The transfers that it was split into, if any. They end with it.
   std::atomic<bool> packed_read = false;  ///< The peer was asked to pack it, and may still decline.
+  std::atomic<bool> checked = false;      ///< The peer has looked at its side, and would take it.
+  Path path = Path::any;
 
  private:
   std::optional<Access> local_;

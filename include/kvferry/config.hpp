@@ -13,9 +13,11 @@
 namespace kvferry {
 
 /// `automatic` takes the first of shm, verbs and tcp that works for a pair. A named one never falls back.
-enum class Transport : std::uint8_t { automatic, verbs, tcp, shm };
+///
+/// `cuda` copies from GPU to GPU, and takes host memory over shm or tcp. `automatic` uses it where it works.
+enum class Transport : std::uint8_t { automatic, verbs, tcp, shm, cuda };
 
-/// "auto", "verbs", "tcp" or "shm".
+/// "auto", "verbs", "tcp", "shm" or "cuda".
 KVFERRY_API std::string_view to_string(Transport transport);
 /// The reverse, in any letter case. Throws Error.
 KVFERRY_API Transport parse_transport(std::string_view name);

@@ -81,6 +81,7 @@ class KVFERRY_API Peer {
 struct LinkInfo {
   std::string peer;
   Transport transport = Transport::automatic;
+  Transport gpu_transport = Transport::automatic;  ///< `cuda` once a GPU has pulled over it, else the same.
 };
 
 /// Totals since the engine started.
@@ -93,6 +94,7 @@ struct EngineStats {
   std::uint64_t work_requests = 0;        ///< Verbs only, like the next two.
   std::uint64_t doorbells = 0;
   std::uint64_t completions = 0;
+  std::uint64_t gpu_to_gpu_bytes = 0;  ///< That peers pulled from this engine by `cuda`, once landed.
 };
 
 /// One for each rank. Destroying it ends every open transfer and room as cancelled.
@@ -107,8 +109,8 @@ class KVFERRY_API Engine {
   /// HOST:PORT, as peers should dial it.
   [[nodiscard]] const std::string& address() const { return address_; }
 
-  /// Registers the caller's memory, which must stay mapped for as long as the Region lives. Ranges may
-  /// overlap or repeat: each registration stands alone. Peers see the name. Throws Error.
+  /// Registers the caller's host or GPU memory, which must stay mapped for as long as the Region lives.
+  /// Ranges may overlap or repeat: each registration stands alone. Peers see the name. Throws Error.
   [[nodiscard]] Region register_memory(void* data, std::size_t size, std::string name = {});
   /// Zeroed, registered memory, which a peer on this host copies from directly. Throws Error.
   [[nodiscard]] Region allocate(std::size_t size, std::string name = {});

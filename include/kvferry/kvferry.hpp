@@ -4,5 +4,6 @@
 #include "kvferry/bootstrap.hpp"
 #include "kvferry/embedding.hpp"
 #include "kvferry/engine.hpp"
+#include "kvferry/gpu.hpp"
 #include "kvferry/kv.hpp"
 #include "kvferry/vmm.hpp"

@@ -1,7 +1,7 @@
 # In a folder of its own, so that only a program that is sent there finds it.
 add_library(kvferry_driver_double SHARED
-  driver/contexts.cpp driver/functions.cpp driver/kernel.cpp driver/memory.cpp driver/sharing.cpp
-  driver/streams.cpp)
+  driver/contexts.cpp driver/functions.cpp driver/kernel.cpp driver/memory.cpp driver/rdma.cpp
+  driver/sharing.cpp driver/streams.cpp)
 target_include_directories(kvferry_driver_double PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvferry_driver_double PRIVATE kvferry_api kvferry_cuda_headers Threads::Threads)
 target_compile_options(kvferry_driver_double PRIVATE -O2)  # It runs the kernel.

@@ -1,4 +1,6 @@
-target_sources(kvferry_transport PRIVATE copy_memory.cpp mover.cpp presence.cpp table.cpp vmm.cpp)
+target_sources(kvferry_transport PRIVATE
+  borrower.cpp chores.cpp copy_memory.cpp event_watch.cpp lender.cpp mover.cpp presence.cpp
+  resident.cpp staged.cpp station.cpp table.cpp vmm.cpp walk.cpp)
 
 # 12.3 brought FABRIC handles. Only the headers and the compiler are used: nothing of CUDA is linked.
 find_package(CUDAToolkit 12.3 QUIET)
@@ -29,7 +31,7 @@ add_custom_target(kvferry_kernel DEPENDS ${ptx} ${fatbin})
 add_dependencies(kvferry_transport kvferry_kernel)
 
 target_sources(kvferry_transport PRIVATE
-  classify.cpp driver.cpp gpu.cpp launch.cpp sharing.cpp virtual_range.cpp)
+  classify.cpp direct.cpp driver.cpp gpu.cpp launch.cpp sharing.cpp virtual_range.cpp)
 target_include_directories(kvferry_transport SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 set_source_files_properties(launch.cpp TARGET_DIRECTORY kvferry_transport PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_KERNEL_FATBIN=\"${fatbin}\";KVFERRY_KERNEL_PTX=\"${ptx}\""

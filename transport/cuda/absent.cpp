@@ -1,6 +1,7 @@
 // Takes the place of every file that needs the CUDA toolkit, in a build without it.
 #include "kvferry/outcome.hpp"
 #include "transport/cuda/classify.hpp"
+#include "transport/cuda/direct.hpp"
 #include "transport/cuda/launch.hpp"
 #include "transport/cuda/sharing.hpp"
 
@@ -21,6 +22,7 @@ MemoryFacts classify(std::span<const std::byte> bytes) {
 }
 bool unchanged(const Gpu&, std::span<const Block>) { absent(); }
 
+int count_gpus() { absent(); }
 const Gpu& open_gpu(int) { absent(); }
 CurrentContext::CurrentContext(const Gpu&) { absent(); }
 CurrentContext::~CurrentContext() {}  // Never reached.
@@ -36,6 +38,11 @@ Event::Event(const Gpu& gpu) : gpu_(&gpu) { absent(); }
 void Event::record(const Stream&) const { absent(); }
 bool Event::done() const { absent(); }
 void Event::wait() const { absent(); }
+
+NicWrites nic_writes(const Gpu&) { absent(); }
+void flush_nic_writes(const Gpu&) { absent(); }
+DmaBuf export_dma_buf(std::span<const std::byte>, const MemoryFacts&) { absent(); }
+std::string pci_address(const Gpu&) { absent(); }
 
 CUfunc_st* load_kernel(const Gpu&) { absent(); }
 void launch(CUfunc_st*, const Stream&, kernel::Move, unsigned) { absent(); }

@@ -41,6 +41,8 @@ Copier& copier_of(const cuda::Gpu& gpu) {
 
 }  // namespace
 
+int gpu_count() { return cuda::count_gpus(); }
+
 void copy_memory(std::span<std::byte> to, std::span<const std::byte> from) {
   if (to.size() != from.size()) {
     throw Error(Status::invalid_argument,

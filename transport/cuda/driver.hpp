@@ -15,6 +15,7 @@
   X(cuDeviceGet, 2000)                     \
   X(cuDeviceGetCount, 2000)                \
   X(cuDeviceGetName, 2000)                 \
+  X(cuDeviceGetPCIBusId, 4010)             \
   X(cuDeviceGetUuid, 11040)                \
   X(cuDeviceGetAttribute, 2000)            \
   X(cuDevicePrimaryCtxRetain, 7000)        \
@@ -23,6 +24,7 @@
   X(cuEventQuery, 2000)                    \
   X(cuEventRecord, 2000)                   \
   X(cuEventSynchronize, 2000)              \
+  X(cuFlushGPUDirectRDMAWrites, 11030)     \
   X(cuGetErrorName, 6000)                  \
   X(cuGetErrorString, 6000)                \
   X(cuInit, 2000)                          \
@@ -39,6 +41,7 @@
   X(cuMemFreeHost, 2000)                   \
   X(cuMemGetAddressRange, 3020)            \
   X(cuMemGetAllocationGranularity, 10020)  \
+  X(cuMemGetHandleForAddressRange, 11070)  \
   X(cuMemHostAlloc, 2020)                  \
   X(cuMemHostGetDevicePointer, 3020)       \
   X(cuMemImportFromShareableHandle, 10020) \

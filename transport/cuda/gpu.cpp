@@ -14,12 +14,7 @@ namespace kvferry::cuda {
 namespace {
 
 Gpu retain(int ordinal) {
-  if (const CUresult result = driver().cuInit(0); result != CUDA_SUCCESS) {
-    throw Error(Status::unavailable,
-                fmt::format("cannot initialise {}: {}", driver_library, error_text(result)));
-  }
-  int count = 0;
-  check(driver().cuDeviceGetCount(&count), "count the GPUs");
+  const int count = count_gpus();
   if (ordinal < 0 || ordinal >= count) {
     throw Error(Status::unavailable, fmt::format("there is no GPU {}: this process sees {}", ordinal, count));
   }
@@ -35,6 +30,17 @@ Gpu retain(int ordinal) {
 }
 
 }  // namespace
+
+int count_gpus() {
+  if (const CUresult result = driver().cuInit(0); result != CUDA_SUCCESS) {
+    throw Error(Status::unavailable,
+                fmt::format("cannot initialise {}: {}", driver_library, error_text(result)));
+  }
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "count the GPUs");
+  if (count == 0) throw Error(Status::unavailable, "this process sees no GPU");
+  return count;
+}
 
 const Gpu& open_gpu(int ordinal) {
   static std::mutex mutex;

@@ -28,6 +28,8 @@ struct Gpu {
   CUctx_st* context = nullptr;  ///< The primary one, which the frameworks use too.
 };
 
+/// Loads and initialises the driver, and makes no context. Throws if there are none.
+int count_gpus();
 /// Loads and initialises the driver. The result and its context last as long as the process.
 const Gpu& open_gpu(int ordinal);
 

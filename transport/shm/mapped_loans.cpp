@@ -10,6 +10,10 @@
 namespace kvferry::shm {
 namespace {
 
+// Any other parcel is labelled with the region whose file it holds.
+constexpr std::uint64_t doorbell_label = 0;
+constexpr std::uint64_t passed_label = 1;
+
 [[noreturn]] void throw_withdrawn() {
   throw Error(Status::cancelled, "the writer took its source back before it had been read");
 }
@@ -48,10 +52,16 @@ std::optional<Loans::Claim> MappedLoans::lend(Access& source, TransferId transfe
   // Small pieces are bound by cache misses, and through the ring two cores share those.
   constexpr std::uint64_t min_piece_bytes = 2 << 10;
   if (source.bytes() / source.piece_count() < min_piece_bytes) return std::nullopt;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   for (std::size_t field = 0; field < source.pieces().fields.size(); ++field) {
     if (!share(source.region(field))) return std::nullopt;
   }
+  lock.unlock();
+  return claim(source, transfer);
+}
+
+std::optional<Loans::Claim> MappedLoans::claim(Access& source, TransferId transfer) {
+  const std::lock_guard lock(mutex_);
   auto* const claim = std::ranges::find(*our_claims_, 0U, [](const auto& word) { return word.load(); });
   if (claim == our_claims_->end()) return std::nullopt;
   *claim = transfer;
@@ -107,12 +117,28 @@ void MappedLoans::forget_theirs(RegionId region) {
   mapped_.erase(region);
 }
 
+bool MappedLoans::pass(const Descriptor& descriptor) {
+  return send_parcel(socket_, passed_label, descriptor.get());
+}
+
+Descriptor MappedLoans::take_passed() {
+  take_parcels();
+  const std::lock_guard lock(mutex_);
+  if (passed_.empty()) return {};
+  Descriptor oldest = std::move(passed_.front());
+  passed_.pop_front();
+  return oldest;
+}
+
 bool MappedLoans::take_parcels() {
   const std::lock_guard lock(mutex_);
   try {
-    while (const std::optional<Parcel> parcel = receive_parcel(socket_)) {
-      if (parcel->label == 0) continue;  // A doorbell.
-      mapped_[parcel->label] = std::make_shared<Mapping>(parcel->descriptor, Mapping::Rights::read);
+    while (std::optional<Parcel> parcel = receive_parcel(socket_)) {
+      if (parcel->label == passed_label) {
+        passed_.push_back(std::move(parcel->descriptor));
+      } else if (parcel->label != doorbell_label) {
+        mapped_[parcel->label] = std::make_shared<Mapping>(parcel->descriptor, Mapping::Rights::read);
+      }
     }
     return true;
   } catch (const Error& error) {

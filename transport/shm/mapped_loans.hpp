@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -21,11 +22,14 @@ class MappedLoans final : public Loans {
       : socket_(socket), our_claims_(std::move(ours)), their_claims_(theirs) {}
 
   std::optional<Claim> lend(Access& source, TransferId transfer) override;
+  std::optional<Claim> claim(Access& source, TransferId transfer) override;
   std::unique_ptr<Pull> borrow(Claim claim, TransferId transfer, const Pieces& source, Access& destination,
                                Stores stores) override;
   void confirm(Claim claim, TransferId transfer) override;
   bool forget_ours(RegionId region) override;
   void forget_theirs(RegionId region) override;
+  bool pass(const Descriptor& descriptor) override;
+  Descriptor take_passed() override;
 
   /// Empties the socket, mapping the regions in it. False once the peer has gone.
   bool take_parcels();
@@ -40,6 +44,7 @@ class MappedLoans final : public Loans {
   std::mutex mutex_;
   std::unordered_set<RegionId> shared_;
   std::unordered_map<RegionId, std::shared_ptr<const Mapping>> mapped_;
+  std::deque<Descriptor> passed_;
 };
 
 }  // namespace kvferry::shm

@@ -6,4 +6,5 @@ endif()
 
 target_include_directories(kvferry_transport SYSTEM PUBLIC ${KVFERRY_VERBS_INCLUDE_DIR})
 target_sources(kvferry_transport PRIVATE
-  api.cpp device.cpp endpoint.cpp fabric.cpp lane.cpp marks.cpp ports.cpp poster.cpp queues.cpp rings.cpp)
+  api.cpp device.cpp endpoint.cpp fabric.cpp gpu_direct.cpp lane.cpp marks.cpp ports.cpp poster.cpp
+  queues.cpp rings.cpp)

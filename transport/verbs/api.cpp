@@ -44,6 +44,8 @@ Api load_api(const std::string& library_name) {
 
   api.reg_mr_iova2 =
       reinterpret_cast<decltype(api.reg_mr_iova2)>(library.find("ibv_reg_mr_iova2", "IBVERBS_1.8"));
+  api.reg_dmabuf_mr =
+      reinterpret_cast<decltype(api.reg_dmabuf_mr)>(library.find("ibv_reg_dmabuf_mr", "IBVERBS_1.12"));
   api.is_fork_initialized = reinterpret_cast<decltype(api.is_fork_initialized)>(
       library.find("ibv_is_fork_initialized", "IBVERBS_1.13"));
   return api;

@@ -40,6 +40,7 @@ struct Api {
 
   /// Null in older libraries.
   decltype(&ibv_reg_mr_iova2) reg_mr_iova2 = nullptr;
+  decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr = nullptr;
   decltype(&ibv_is_fork_initialized) is_fork_initialized = nullptr;
 
   /// Where the kernel lists its devices, also those that the library cannot drive.

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "support/log.hpp"
 #include "transport/verbs/endpoint.hpp"
+#include "transport/verbs/gpu_direct.hpp"
 #include "transport/verbs/lane.hpp"
 #include "transport/verbs/ports.hpp"
 
@@ -61,20 +63,24 @@ class VerbsFabric final : public Fabric {
   [[nodiscard]] std::string port_name(std::size_t port) const override { return ports_.at(port).name(); }
 
   std::unique_ptr<FabricKeys> enroll(std::span<std::byte> bytes) override {
-    auto keys = std::make_unique<Keys>();
-    keys->local.resize(ports_.size());
-    keys->remote.resize(ports_.size());
-    if (bytes.empty()) return keys;  // Devices refuse it, and no transfer can name it.
-    for (const auto& device : devices_) {
-      Owned<ibv_mr> region = device->register_shared(bytes);
-      for (std::size_t port = 0; port < ports_.size(); ++port) {
-        if (ports_[port].device != device) continue;
-        keys->local[port] = region->lkey;
-        keys->remote[port] = region->rkey;
-      }
-      keys->registrations.push_back({device, std::move(region)});
+    return enroll_by(bytes, [&](const Device& device) { return device.register_shared(bytes); });
+  }
+
+  std::unique_ptr<FabricKeys> enroll_gpu(std::span<std::byte> bytes,
+                                         const cuda::MemoryFacts& facts) override {
+    nearest_port_ = verbs::nearest_port(ports_, *facts.gpu);
+    try {
+      return enroll_by(bytes, [&](const Device& device) { return register_gpu(device, bytes, facts); });
+    } catch (const Error& error) {
+      log::at(told_of_staging_.exchange(true) ? log::Level::debug : log::Level::warning,
+              "no GPUDirect, so verbs stages GPU memory through the host: {}", error.what());
+      return nullptr;
     }
-    return keys;
+  }
+
+  [[nodiscard]] std::optional<std::size_t> nearest_port() const override {
+    const std::size_t port = nearest_port_;
+    return port < ports_.size() ? std::optional(port) : std::nullopt;
   }
 
   std::shared_ptr<DirectLane> make_lane(std::size_t port) override {
@@ -86,10 +92,29 @@ class VerbsFabric final : public Fabric {
   }
 
  private:
+  std::unique_ptr<FabricKeys> enroll_by(std::span<std::byte> bytes, auto register_on) {
+    auto keys = std::make_unique<Keys>();
+    keys->local.resize(ports_.size());
+    keys->remote.resize(ports_.size());
+    if (bytes.empty()) return keys;  // Devices refuse it, and no transfer can name it.
+    for (const auto& device : devices_) {
+      Owned<ibv_mr> region = register_on(*device);
+      for (std::size_t port = 0; port < ports_.size(); ++port) {
+        if (ports_[port].device != device) continue;
+        keys->local[port] = region->lkey;
+        keys->remote[port] = region->rkey;
+      }
+      keys->registrations.push_back({device, std::move(region)});
+    }
+    return keys;
+  }
+
   const std::vector<Port> ports_;
   std::vector<std::shared_ptr<Device>> devices_;
   const VerbsConfig config_;
   Counters& counters_;
+  std::atomic<std::size_t> nearest_port_ = SIZE_MAX;
+  std::atomic<bool> told_of_staging_ = false;
 };
 
 }  // namespace

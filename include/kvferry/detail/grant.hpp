@@ -37,11 +37,13 @@ struct Mark {
 
   WindowId window = no_window;
   std::uint32_t chunk = 0;
-  bool last = true;  ///< The window has no chunk with a higher number.
+  /// The window has no chunk with a higher number. A write without a window clears it to get an answer.
+  bool last = true;
   std::string note{};
 
+  [[nodiscard]] bool for_user() const { return window != no_window || !note.empty(); }
   /// If not, the target need not hear of the write at all.
-  [[nodiscard]] bool matters() const { return window != no_window || !note.empty(); }
+  [[nodiscard]] bool matters() const { return for_user() || !last; }
   static auto members(auto& self) { return std::tie(self.window, self.chunk, self.last, self.note); }
 };
 

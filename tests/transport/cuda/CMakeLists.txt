@@ -4,8 +4,6 @@ kvferry_test(cuda_absent
   SOURCES absent_test.cpp ${folder}/absent.cpp ${folder}/mover.cpp ${folder}/vmm.cpp
   LIBRARIES kvferry_transport)
 
-add_subdirectory(${PROJECT_SOURCE_DIR}/bench ${PROJECT_BINARY_DIR}/bench)
-
 if(NOT TARGET kvferry_cuda_headers)
   message(NOTICE "kvferry: the GPU tests are left out, because the CUDA toolkit is not installed")
   return()
@@ -23,7 +21,7 @@ add_dependencies(kvferry_cuda_testing cuda_test_peer kvferry_driver_double)
 kvferry_test(cuda SOURCES classify_test.cpp copy_memory_test.cpp mover_test.cpp sharing_test.cpp
   LIBRARIES kvferry_cuda_testing)
 kvferry_test(cuda_double SOURCES double_test.cpp LIBRARIES kvferry_cuda_testing)
-kvferry_test(cuda_no_driver SOURCES no_driver_test.cpp LIBRARIES kvferry_transport)
+kvferry_test(cuda_no_driver SOURCES no_driver_test.cpp LIBRARIES kvferry_engine)
 add_test(NAME cuda_no_imex COMMAND test_cuda "a peer reads and writes VMM chunks as one span")
 
 set_tests_properties(cuda cuda_double cuda_no_imex PROPERTIES

@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "common/catch.hpp"
+#include "gate.hpp"
 #include "gpu_test.hpp"
 #include "kvferry/batch.hpp"
 #include "transport/cursor.hpp"
@@ -204,28 +205,6 @@ void check_moves(cuda::Mover& mover, Random& random, const Pieces& from, const P
 Pieces one_span(std::uint64_t offset, std::uint64_t length) {
   return {.groups = {{.fields = 1, .spans = 1}}, .fields = {{}}, .spans = {{offset, length}}};
 }
-
-/// Holds a stream up until it is opened, or for so long that the test has plainly failed.
-class Gate {
- public:
-  explicit Gate(const cuda::Stream& stream) : stream_(stream) {
-    const cuda::CurrentContext current(gpu());
-    const auto hold = [](void* gate) {
-      static_cast<Gate*>(gate)->opened_.wait_for(std::chrono::seconds(20));
-    };
-    cuda::check(DRIVER_FUNCTION(cuLaunchHostFunc, 10000)(stream.handle(), hold, this), "hold a stream");
-  }
-
-  void open() {
-    open_.set_value();
-    drain(stream_);
-  }
-
- private:
-  const cuda::Stream& stream_;
-  std::promise<void> open_;
-  std::future<void> opened_ = open_.get_future();
-};
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 
 #include "common/catch.hpp"
+#include "kvferry/engine.hpp"
 #include "kvferry/vmm.hpp"
 
 namespace kvferry::test {
@@ -12,9 +13,11 @@ TEST_CASE("a missing driver is named, and host memory needs none") {
     WARN("skipped: this machine has a CUDA driver");
     return;
   }
-  const Outcome outcome = thrown_by([] { allocate_gpu_memory(0, 64); });
-  CHECK(outcome.status == Status::unavailable);
-  CHECK(mentions(outcome.reason, "libcuda.so.1"));
+  for (const Outcome& outcome : {thrown_by([] { allocate_gpu_memory(0, 64); }),
+                                 thrown_by([] { const Engine engine({.transport = Transport::cuda}); })}) {
+    CHECK(outcome.status == Status::unavailable);
+    CHECK(mentions(outcome.reason, "libcuda.so.1"));
+  }
 }
 
 }  // namespace kvferry::test

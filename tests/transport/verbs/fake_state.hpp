@@ -23,6 +23,7 @@ struct Context : ibv_context {
 
 struct Region : ibv_mr {
   unsigned access = 0;
+  std::uint64_t shift = 0;  // From an address to where the CPU reaches its byte.
 };
 
 struct Pair;

@@ -10,6 +10,7 @@
 
 #include "common/catch.hpp"
 #include "fake_state.hpp"
+#include "transport/cuda/direct.hpp"
 
 namespace kvferry::test {
 namespace fake {
@@ -125,13 +126,39 @@ int dealloc_pd(ibv_pd* domain) {
   return unmake(domain);
 }
 
-ibv_mr* reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size, std::uint64_t iova, unsigned access) {
+ibv_mr* add_region(ibv_pd* domain, void* address, std::size_t size, std::uint64_t iova, unsigned access,
+                   std::uint64_t shift) {
   if (const int error = nic_of(domain->context).registration_error; error != 0) return refuse(error);
   if (size == 0 || iova != reinterpret_cast<std::uint64_t>(address)) return refuse(EINVAL);
   const std::uint32_t key = state().last_number += 2;
   state().record.access.push_back(access);
   ++state().record.live_objects;
-  return &(state().regions[key] = Region{{domain->context, domain, address, size, 0, key, key + 1}, access});
+  return &(state().regions[key] =
+               Region{{domain->context, domain, address, size, 0, key, key + 1}, access, shift});
+}
+
+// The double's file holds the address at which the CPU reaches its start.
+ibv_mr* add_gpu_region(ibv_pd* domain, std::uint64_t offset, std::size_t size, std::uint64_t iova, int file,
+                       unsigned access) {
+  std::uint64_t start = 0;
+  if (pread(file, &start, sizeof start, 0) != sizeof start || (iova - offset) % sysconf(_SC_PAGESIZE) != 0)
+    return refuse(EINVAL);
+  return add_region(domain, cuda::pointer_to(iova), size, iova, access, start + offset - iova);
+}
+
+ibv_mr* reg_dmabuf_mr(ibv_pd* domain, std::uint64_t offset, std::size_t size, std::uint64_t iova, int file,
+                      int access) {
+  return nic_of(domain->context).dma_buf ? add_gpu_region(domain, offset, size, iova, file, access)
+                                         : refuse(EOPNOTSUPP);
+}
+
+ibv_mr* reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size, std::uint64_t iova, unsigned access) {
+  const std::span bytes(static_cast<std::byte*>(address), size);
+  const cuda::MemoryFacts facts = cuda::classify(bytes);
+  if (facts.kind != cuda::MemoryKind::device) return add_region(domain, address, size, iova, access, 0);
+  if (!nic_of(domain->context).peer_memory) return refuse(EFAULT);
+  const cuda::DmaBuf pages = cuda::export_dma_buf(bytes, facts);
+  return add_gpu_region(domain, pages.offset, size, iova, pages.file.get(), access);
 }
 
 ibv_mr* reg_mr(ibv_pd* domain, void* address, std::size_t size, int access) {
@@ -319,6 +346,7 @@ verbs::Api FakeVerbs::api() const {
           .wc_status_str = [](ibv_wc_status) { return "some status"; },
           .event_type_str = [](ibv_event_type) { return "some event"; },
           .reg_mr_iova2 = Locked<reg_mr_iova2>::call,
+          .reg_dmabuf_mr = Locked<reg_dmabuf_mr>::call,
           .kernel_devices = state_->sysfs};
 }
 

@@ -34,6 +34,8 @@ struct FakeNic {
   int reads = 16;
   std::vector<FakeGid> gids = {{"fe80::1"}, {"::ffff:10.0.0.1"}};
   int registration_error = 0;
+  bool dma_buf = false;  ///< These two take the GPU memory of the driver double.
+  bool peer_memory = false;
 };
 
 struct FakeFaults {

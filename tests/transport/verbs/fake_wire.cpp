@@ -84,7 +84,9 @@ std::optional<ibv_wc_status> carry_out(Pair& pair, const Pair::Send& send) {
         !permits(*peer, request.wr.rdma.rkey - 1, remote, piece.length, access)) {
       return IBV_WC_REM_ACCESS_ERR;
     }
-    std::memcpy(pointer(reads ? piece.addr : remote), pointer(reads ? remote : piece.addr), piece.length);
+    void* const ours = pointer(piece.addr + state().regions.at(piece.lkey).shift);
+    void* const theirs = pointer(remote + state().regions.at(request.wr.rdma.rkey - 1).shift);
+    std::memcpy(reads ? ours : theirs, reads ? theirs : ours, piece.length);
   }
   if (has_immediate) receive_immediate(*peer, request.imm_data, piece.length);
   return IBV_WC_SUCCESS;

@@ -10,6 +10,8 @@
 #include "common/waiting.hpp"
 #include "kvferry/batch.hpp"
 #include "rig.hpp"
+#include "transport/cuda/chores.hpp"
+#include "transport/cuda/station.hpp"
 #include "transport/link.hpp"
 #include "transport/tcp/socket_pipe.hpp"
 #include "transport/verbs/rings.hpp"
@@ -69,11 +71,13 @@ class End final : public LinkUser {
   void on_closed(Link&, const Outcome&, bool fenced) override { side.host->on_closed(fenced); }
 
   RingBudget budget = plenty;
+  cuda::Stations stations{0};
+  cuda::Chores chores;
   Side side;
   Reactor reactor;
   std::function<void()> at_arrival;
-  const std::shared_ptr<Link> link =
-      std::make_shared<Link>(Link::Context{reactor, side.registry, side.counters, *this, 1h}, 1, "the peer");
+  const std::shared_ptr<Link> link = std::make_shared<Link>(
+      Link::Context{reactor, side.registry, side.counters, *this, 1h, stations, chores}, 1, "the peer");
 
  private:
   const std::uint64_t threshold_;

@@ -1,0 +1,65 @@
+// GPU memory through a pipe: while the CPU moves one pinned buffer, the GPU fills or empties the others.
+//
+// Nothing here blocks but the destructors. Call them while the access is entered. Throws Error.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "transport/cuda/walk.hpp"
+
+namespace kvferry::cuda {
+
+struct StagingBuffer {
+  StagingBuffer() = default;
+  StagingBuffer(const StagingBuffer&) = delete;
+  StagingBuffer& operator=(const StagingBuffer&) = delete;
+  ~StagingBuffer() { pending.wait(); }
+
+  /// Makes `bytes` the room for what the walk moves next.
+  void fit(const Walk& walk);
+
+  PinnedPool::Lease lease;
+  std::span<std::byte> bytes;
+  Pending pending;
+};
+
+class Gatherer {
+ public:
+  explicit Gatherer(Access& source) : walk_(source, Walk::Way::gather) {}
+
+  /// How many of the next bytes have come from the GPU. cursor() then reads them.
+  std::size_t ready();
+  Cursor& cursor() { return cursor_; }
+  void consumed(std::size_t bytes);
+
+ private:
+  Walk walk_;
+  std::array<StagingBuffer, staging_depth> buffers_;
+  std::size_t launched_ = 0;  // Buffers ever, like the next.
+  std::size_t emptied_ = 0;
+
+  Pieces flat_{.groups = {{.fields = 1, .spans = 1}}, .fields = {{}}, .spans = {{}}};
+  std::uint64_t flat_base_ = 0;
+  Cursor cursor_;
+};
+
+class Scatterer {
+ public:
+  /// Once every byte of the access before it has been given.
+  void start(Access& destination) { walk_.emplace(destination, Walk::Way::scatter); }
+
+  /// Where the next bytes go. Empty while the GPU has every buffer.
+  std::span<std::byte> space();
+  void filled(std::size_t bytes);
+
+ private:
+  std::optional<Walk> walk_;
+  std::array<StagingBuffer, staging_depth> buffers_;
+  std::size_t launched_ = 0;
+  std::span<std::byte> space_;
+};
+
+}  // namespace kvferry::cuda
