@@ -5,5 +5,6 @@
 #include "kvferry/embedding.hpp"
 #include "kvferry/engine.hpp"
 #include "kvferry/gpu.hpp"
+#include "kvferry/gpu_mover.hpp"
 #include "kvferry/kv.hpp"
 #include "kvferry/vmm.hpp"
