@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <random>
 
 #include "commands.hpp"
 #include "kit/baseline.hpp"
 #include "kit/bench.hpp"
+#include "kit/gpu_limits.hpp"
 #include "kit/timing.hpp"
 
 namespace kvferry::tools {
@@ -14,6 +16,8 @@ constexpr std::uint64_t least_pool_bytes = std::uint64_t{256} << 20;
 constexpr std::uint64_t max_pieces = Batch::max_entries - 1;  // Their regions take one entry.
 constexpr std::uint64_t source_seed = 1;
 constexpr std::uint64_t target_seed = 2;
+constexpr const char* host_region = "pieces";
+constexpr const char* gpu_region = "GPU pieces";
 
 struct WriteOptions {
   BenchOptions bench{};
@@ -21,13 +25,15 @@ struct WriteOptions {
   std::uint64_t piece_size = 0;
   bool baseline = false;
   bool idle = false;
+  Device device = Device::cpu;
 };
 
 // One side's pool, and where its pieces lie.
 class PiecePool {
  public:
-  PiecePool(Engine& engine, Memory memory, std::uint64_t pieces, std::uint64_t piece_size, std::uint64_t seed)
-      : pool(engine, memory, pool_bytes(pieces, piece_size), "pieces"),
+  PiecePool(Engine& engine, const Home& home, std::uint64_t pieces, std::uint64_t piece_size,
+            std::uint64_t seed)
+      : pool(engine, home, pool_bytes(pieces, piece_size), home.gpu ? gpu_region : host_region),
         offsets(draw(pieces, piece_size, seed)),
         piece_size_(piece_size) {}
 
@@ -53,14 +59,17 @@ class PiecePool {
 
   void fill() const {
     for (std::size_t i = 0; i < offsets.size(); ++i) fill_pattern(piece(i), i);
+    pool.upload();
   }
 
   void clear_pieces() const {
     for (std::size_t i = 0; i < offsets.size(); ++i) clear(piece(i));
+    pool.upload();
   }
 
   /// Whether each piece is right and nothing else was ever written. It clears them.
   [[nodiscard]] bool check() const {
+    pool.download();
     bool correct = true;
     for (std::size_t i = 0; i < offsets.size(); ++i) correct &= has_pattern(piece(i), i);
     clear_pieces();
@@ -82,9 +91,12 @@ void serve(const WriteOptions& options, BenchSide& side, const Message& job) {
   const std::uint64_t pieces = job.at("pieces");
   const std::uint64_t piece_size = job.at("piece_size");
   if (pieces == 0 || pieces > max_pieces || piece_size == 0) throw bad_input("the pieces are out of range");
-  require_memory("the pool", {PiecePool::pool_bytes(pieces, piece_size)});
+  const bool on_gpu = job.at("on_gpu") != 0;
+  require_memory("the pool", {PiecePool::pool_bytes(pieces, piece_size), on_gpu ? 2U : 1U});
   const PiecePool target = side.meter.excluding(
       [&] { return PiecePool(side.engine, parse_memory(job.text), pieces, piece_size, target_seed); });
+  std::optional<PiecePool> gpu_target;
+  if (on_gpu) gpu_target.emplace(side.engine, Home(Device::cuda, 1), pieces, piece_size, target_seed);
   side.reply();
 
   BaselineOffer offer;
@@ -103,9 +115,10 @@ void serve(const WriteOptions& options, BenchSide& side, const Message& job) {
       for (std::uint64_t left = request.at("count"); left > 0; --left) offer.baseline->take(method);
     } else if (request.kind == "clear") {
       target.clear_pieces();
+      if (gpu_target) gpu_target->clear_pieces();
       side.reply();
     } else if (request.kind == "check") {
-      side.reply({{"correct", target.check()}});
+      side.reply({{"correct", (gpu_target && request.at("on_gpu") != 0 ? *gpu_target : target).check()}});
     } else if (request.kind == "idle") {
       side.reply({{"cpu", idle_cpu_microseconds()}});
     } else {
@@ -135,13 +148,23 @@ class WriteDriver {
                            source_seed);
         })) {
     source_.fill();
+    if (options.device == Device::cuda) {
+      gpu_source_
+          .emplace(side_.engine, Home(Device::cuda, 0), options.pieces, options.piece_size, source_seed)
+          .fill();
+    }
     side_.call({"write",
-                {{"pieces", options.pieces}, {"piece_size", options.piece_size}},
+                {{"pieces", options.pieces},
+                 {"piece_size", options.piece_size},
+                 {"on_gpu", gpu_source_.has_value()}},
                 std::string(name_of(options.bench.memory))});
-    const RemoteRegion target = side_.other().region("pieces");
-    batch_ = side_.meter.excluding([&] { return make_batch(target); });
-    contenders_.emplace_back("kvferry",
-                             [this](std::uint64_t count, Samples& seconds) { write(count, seconds); });
+    const RemoteRegion target = side_.other().region(host_region);
+    batch_ = side_.meter.excluding([&] { return make_batch(source_.pool.region(), target); });
+    if (gpu_source_) {
+      gpu_batch_ = make_batch(gpu_source_->pool.region(), side_.other().region(gpu_region));
+      add_writes("kvferry", gpu_batch_);
+    }
+    if (!gpu_source_ || !pulls()) add_writes(gpu_source_ ? "the link with host memory" : "kvferry", batch_);
     if (options.baseline) add_baseline();
   }
 
@@ -153,14 +176,16 @@ class WriteDriver {
       progress.show(fmt::format("timing round {} of {}", round, Rounds::total));
       for (Contender& contender : contenders_) contender.rounds.run_round();
     }
-    BenchResult result{joined(speed(), memory_use()), true};
+    BenchResult result{
+        joined(speed(), gpu_source_ ? gpu_limit(gpu_source_->pool.region().bytes()) : memory_use()), true};
 
     progress.show("checking every byte");
     side_.call({"clear"});
     for (const Contender& contender : contenders_) {
       Samples unused;
       contender.repeat(1, unused);
-      result.verified &= side_.call({"check"}).at("correct") != 0;
+      result.verified &=
+          side_.call({"check", {{"on_gpu", &contender == contenders_.data()}}}).at("correct") != 0;
     }
     if (options_.idle) {
       progress.show("idling");
@@ -170,28 +195,42 @@ class WriteDriver {
   }
 
  private:
-  [[nodiscard]] Batch make_batch(const RemoteRegion& target) const {
+  [[nodiscard]] Batch make_batch(LocalRegion source, const RemoteRegion& target) const {
     const auto targets = PiecePool::draw(options_.pieces, options_.piece_size, target_seed);
     Batch batch;
     for (std::size_t i = 0; i < targets.size(); ++i) {
-      batch.add(source_.pool.region(), target, Copy{source_.offsets[i], targets[i], options_.piece_size});
+      batch.add(source, target, Copy{source_.offsets[i], targets[i], options_.piece_size});
     }
     return batch;
   }
 
-  void write(std::uint64_t count, Samples& seconds) {
+  void add_writes(std::string name, const Batch& batch) {
+    contenders_.emplace_back(std::move(name), [this, &batch](std::uint64_t count, Samples& seconds) {
+      write(batch, count, seconds);
+    });
+  }
+
+  // Only a write shows whether one GPU can reach the other.
+  bool pulls() {
+    Samples unused;
+    write(gpu_batch_, 1, unused);
+    return side_.engine.stats().gpu_to_gpu_bytes > 0;
+  }
+
+  void write(const Batch& batch, std::uint64_t count, Samples& seconds) {
     const EngineStats before = side_.engine.stats();
     for (; count > 0; --count) {
       side_.deadline.check("timing writes");
       const TransferOptions limit{.timeout = side_.deadline.remaining()};
-      seconds.time([&] { require_landed(side_.other().write(batch_, limit)); });
+      seconds.time([&] { require_landed(side_.other().write(batch, limit)); });
     }
-    verbs_work_.add(before, side_.engine.stats());
+    if (!gpu_source_ || &batch != &batch_) verbs_work_.add(before, side_.engine.stats());
   }
 
   void add_baseline() {
     const Transport transport = side_.other().transport();
-    if (transport == Transport::verbs) throw bad_input("--baseline needs --transport tcp or shm");
+    if (transport != Transport::tcp && transport != Transport::shm)
+      throw bad_input("--baseline needs --transport tcp or shm");
     const Message invitation = side_.call({"baseline", {}, std::string(to_string(transport))});
     baseline_ = side_.meter.excluding([&] {
       return transport == Transport::shm ? join_ring(source_.scattered(), side_.deadline, invitation)
@@ -229,6 +268,25 @@ class WriteDriver {
                            {"ratio", "rate / baseline's rate", best.median() / median}});
   }
 
+  [[nodiscard]] Record gpu_limit(std::span<const std::byte> pool) const {
+    const std::uint64_t bytes = options_.pieces * options_.piece_size;
+    const bool pulled = contenders_.size() == 1;
+    Record fields = {{"gpu_transport", "transport of GPU memory",
+                      std::string(to_string(pulled ? Transport::cuda : side_.other().transport()))}};
+    double limit = 0;
+    if (pulled) {
+      limit = device_copy_seconds(pool, bytes);
+      fields.push_back({"device_copy_bytes_per_second", "contiguous device copy", rate_of(bytes, limit)});
+    } else {
+      const double bus = bus_seconds(pool, bytes);
+      const double link = contenders_.back().median();
+      limit = std::max(bus, link);
+      fields.push_back({"bus_bytes_per_second", "PCIe", rate_of(bytes, bus)});
+      fields.push_back({"link_bytes_per_second", contenders_.back().name, rate_of(bytes, link)});
+    }
+    return joined(fields, {{"ratio", "rate / limit", limit / contenders_.front().median()}});
+  }
+
   Record memory_use() {
     return {
         {"source_engine_peak_bytes", "source engine's memory", Bytes{side_.meter.peak(source_.pool.bytes())}},
@@ -245,7 +303,9 @@ class WriteDriver {
   const WriteOptions& options_;
   BenchSide& side_;
   const PiecePool source_;
+  std::optional<PiecePool> gpu_source_;
   Batch batch_;
+  Batch gpu_batch_;
   std::unique_ptr<Baseline> baseline_;
   std::vector<Contender> contenders_;
   VerbsWork verbs_work_;
@@ -255,8 +315,10 @@ void run(const WriteOptions& options, const Given& given) {
   if (options.baseline && options.bench.run.engine.transport == Transport::verbs) {
     throw bad_input("--baseline needs --transport tcp or shm; compare verbs with ib_write_bw");
   }
-  require_memory("the pools",
-                 {PiecePool::pool_bytes(options.pieces, options.piece_size), options.bench.sides_here()});
+  if (options.baseline && options.device == Device::cuda)
+    throw bad_input("--baseline is for --device cpu; cuda always shows its limit");
+  require_memory("the pools", {PiecePool::pool_bytes(options.pieces, options.piece_size),
+                               options.bench.sides_here(), options.device == Device::cuda ? 2U : 1U});
   const auto drive = [&](BenchSide& side) {
     Progress progress;
     progress.show("filling the pools");
@@ -274,6 +336,7 @@ Command bench_write_command() {
        "1"},
       {"--piece-size", "BYTES", "Size of each, such as 256, 32KiB or 18MiB",
        into(options->piece_size, parse_size), "18MiB"},
+      device_flag(options->device),
       {"--baseline", "", "Also time a bare socket (tcp) or a bare ring (shm)", into(options->baseline)},
       {"--idle", "", "Also measure the CPU that each engine uses when idle", into(options->idle)},
   };

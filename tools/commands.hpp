@@ -15,5 +15,6 @@ std::vector<Command> demo_kv_commands();
 Command bench_write_command();
 Command bench_rooms_command();
 Command bench_kv_command();
+Command bench_gpu_command();
 
 }  // namespace kvferry::tools

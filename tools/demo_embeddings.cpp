@@ -20,6 +20,7 @@ struct DemoOptions {
   std::uint32_t items = 0;
   std::uint32_t tp_size = 0;
   std::optional<std::string> input;
+  Device device = Device::cpu;
 };
 
 Flags job_flags(DemoOptions& options) {
@@ -28,7 +29,8 @@ Flags job_flags(DemoOptions& options) {
                   into(options.items, between(1U, 4096U))},
                  {"--tp", "N", "Prefill ranks", into(options.tp_size, between(1U, 64U)), "2"},
                  {"--input", "FILE", "Send this safetensors file instead of generated rows",
-                  into(options.input, std::identity())}});
+                  into(options.input, std::identity())},
+                 device_flag(options.device)});
 }
 
 // What is sent, which every process can work out for itself. Item `i` goes through room `i`.
@@ -61,12 +63,14 @@ void encode_rank(const DemoOptions& options, const Deadline& deadline, Channel& 
   const Request request(options);
   const std::uint64_t item_bytes = request.layout.bytes();
   Engine engine(engine_config(options.run, deadline));
-  const Pool source(engine, Memory::allocated, item_bytes * request.items, "embeddings");
+  const Pool source(engine, Home(options.device, 0, Memory::allocated), item_bytes * request.items,
+                    "embeddings");
   EmbeddingSender sender(engine, {.bootstrap = parent.receive("start").text});
   for (std::uint32_t item = 0; item < request.items; ++item) {
     request.read(item, 0, source.bytes().subspan(item * item_bytes, item_bytes));
     if (!sender.begin(item)) throw Error(Status::duplicate, "a room is already taken");
   }
+  source.upload();
   parent.send({"ready"});
   parent.receive("go");
 
@@ -100,7 +104,8 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   const std::uint64_t slot_bytes = shard_of(shape.rows, options.tp_size, 0).count * shape.row_bytes();
 
   Engine engine(engine_config(options.run, deadline));
-  const Pool pool(engine, Memory::ordinary, slot_bytes * request.items, "slots");
+  const Home home(options.device, rank);
+  const Pool pool(engine, home, slot_bytes * request.items, "slots");
   std::optional<Pool> deep_pool;
   EmbeddingReceiverConfig config{.pool = {pool.region(), slot_bytes},
                                  .hidden = shape.hidden,
@@ -108,7 +113,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
                                  .tp_size = options.tp_size,
                                  .tp_rank = rank};
   if (levels > 0) {
-    deep_pool.emplace(engine, Memory::ordinary, slot_bytes * levels * request.items, "deepstack slots");
+    deep_pool.emplace(engine, home, slot_bytes * levels * request.items, "deepstack slots");
     config.deepstack_pool = SlotPool{deep_pool->region(), slot_bytes * levels};
   }
   EmbeddingReceiver receiver(engine, config);
@@ -119,7 +124,10 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   parent.send({"ready"});
 
   const std::uint64_t offset = shard.start * shape.row_bytes();
-  for (const LandedItem& item : settle_with_other_ranks(receiver, parent)) {
+  const std::vector<LandedItem> landed = settle_with_other_ranks(receiver, parent);
+  pool.download();
+  if (deep_pool) deep_pool->download();
+  for (const LandedItem& item : landed) {
     const std::uint64_t place = item.slot.value_or(0) * slot_bytes;
     bool correct = Shard{item.row_start, item.row_count} == shard &&
                    request.matches(item.index, offset, pool.bytes().subspan(place, bytes));
@@ -132,7 +140,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
                   {"row_start", item.row_start},
                   {"row_count", item.row_count},
                   {"correct", correct}},
-                 std::string(to_string(item.transport))});
+                 std::string(to_string(carrier(engine, item.transport)))});
   }
   receiver.release(receiver.awaiting_release());
   parent.receive("done");
@@ -229,6 +237,7 @@ void run(const DemoOptions& options, const Given& given) {
                           {"dtype", "dtype", std::string(to_string(shape.dtype))},
                           {"deepstack_levels", "deepstack levels", std::uint64_t{levels}},
                           {"tp", "prefill ranks", std::uint64_t{options.tp_size}},
+                          {"device", "device", std::string(name_of(options.device))},
                           {"transport", "transport", findings.transport},
                           {"bytes", "moved", Bytes{findings.bytes}},
                           {"seconds", "time, with connecting", Seconds{findings.seconds}},

@@ -12,6 +12,8 @@ namespace {
 constexpr RoomId room = 1;
 constexpr std::uint32_t max_ranks = 64;
 
+using tools::name_of;
+
 std::string name_of(KvRole role) { return role == KvRole::prefill ? "prefill" : "decode"; }
 
 struct DemoOptions {
@@ -23,6 +25,7 @@ struct DemoOptions {
   std::uint32_t kv_heads = 0;
   std::uint64_t tokens = 0;
   bool mla = false;
+  Device device = Device::cpu;
 
   [[nodiscard]] KvNode prefill() const {
     return {KvRole::prefill, prefill_tp, prefill_pp.value_or(std::min(2U, layers))};
@@ -45,10 +48,12 @@ Flags job_flags(DemoOptions& options) {
       {"--kv-heads", "H", "KV heads in a layer", into(options.kv_heads, between(1U, 1024U)), "8"},
       tokens_flag(options.tokens, "1000"),
       {"--mla", "", "One latent for all heads, which every TP rank holds", into(options.mla)},
+      device_flag(options.device),
   };
 }
 
 // Stands for the first token and its log-probabilities. It takes one row of a pool, another on each side.
+// It stays in host memory, so with a cache on a GPU one chunk has both kinds.
 class AuxRow {
  public:
   static constexpr std::uint32_t bytes = 64;
@@ -94,7 +99,7 @@ struct Rank {
       : url(start.text),
         share(options.share(node, start.at("rank"))),
         engine(engine_config(options.run, deadline)),
-        cache(engine, Memory::ordinary, share),
+        cache(engine, Home(options.device, share.rank), share),
         aux(engine, node.role),
         layout(aux.added_to(cache.layout())) {}
 
@@ -119,12 +124,12 @@ struct RankResult {
   bool correct = false;
 };
 
-void finish(Channel& parent, const RankResult& result) {
+void finish(Channel& parent, const Engine& engine, const RankResult& result) {
   parent.send({"result",
                {{"nanoseconds", std::chrono::nanoseconds(result.time).count()},
                 {"bytes", result.bytes},
                 {"correct", result.correct}},
-               std::string(to_string(result.transport))});
+               std::string(to_string(carrier(engine, result.transport)))});
   parent.receive("done");
 }
 
@@ -146,7 +151,8 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   const Clock::duration time = Clock::now() - start;
   const Concluded concluded = sender.concluded().at(0);
   require_landed(concluded.outcome);
-  finish(parent, {concluded.transport, time, rank.engine.stats().bytes_written, rank.cache.holds_prompt()});
+  finish(parent, rank.engine,
+         {concluded.transport, time, rank.engine.stats().bytes_written, rank.cache.holds_prompt()});
 }
 
 void decode_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
@@ -162,7 +168,7 @@ void decode_rank(const DemoOptions& options, const Deadline& deadline, Channel& 
   });
   const Clock::duration time = Clock::now() - start;
   const bool correct = rank.cache.holds_only_prompt() && rank.aux.holds_only_row();
-  finish(parent, {transport, time, rank.share.bytes(), correct});
+  finish(parent, rank.engine, {transport, time, rank.share.bytes(), correct});
 }
 
 void check_sizes(const DemoOptions& options) {
@@ -255,6 +261,7 @@ void report(const DemoOptions& options, const Processes& prefill, const Processe
                           {"tokens", "tokens", options.tokens},
                           {"page_tokens", "tokens in a page", std::uint64_t{model.page_tokens}},
                           {"aux_bytes", "aux row", Bytes{AuxRow::bytes}},
+                          {"device", "device", std::string(name_of(options.device))},
                           {"transport", "transport", decode.results.at(0).text},
                           {"bytes", "KV landed", Bytes{bytes}},
                           {"seconds", "time, with connecting", Seconds{seconds}},

@@ -27,8 +27,9 @@ Command all_commands() {
                        .summary = "Run a whole handoff on this machine, and check every byte",
                        .subcommands = joined(demo_embeddings_commands(), demo_kv_commands())},
                       {.name = "bench",
-                       .summary = "Measure speed between two processes or two hosts",
-                       .subcommands = {bench_write_command(), bench_rooms_command(), bench_kv_command()}}},
+                       .summary = "Measure speed between two processes or two hosts, or on a GPU",
+                       .subcommands = {bench_write_command(), bench_rooms_command(), bench_kv_command(),
+                                       bench_gpu_command()}}},
   };
 }
 

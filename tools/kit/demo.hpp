@@ -6,12 +6,21 @@
 #include <string>
 
 #include "kit/process.hpp"
+#include "kvferry/engine.hpp"
 #include "kvferry/room.hpp"
 
 namespace kvferry::tools {
 
 /// A demo stages only this request.
 constexpr RequestId demo_request = 1;
+
+/// What moved a rank's bytes over links of this transport: `cuda` if GPUs pulled them from each other.
+inline Transport carrier(const Engine& engine, Transport transport) {
+  for (const LinkInfo& link : engine.links()) {
+    if (link.gpu_transport == Transport::cuda) return Transport::cuda;
+  }
+  return transport;
+}
 
 inline Message poll_message(const Poll& poll) {
   return {"poll", {{"code", poll.codes.at(0)}, {"landed", poll.landed.at(0)}}};

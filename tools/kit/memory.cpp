@@ -10,6 +10,7 @@
 #include "kit/system.hpp"
 #include "kit/usage.hpp"
 #include "kit/values.hpp"
+#include "kvferry/gpu.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -53,14 +54,43 @@ Memory parse_memory(std::string_view name) {
   throw bad_input("unknown memory '{}'; use ordinary or allocated", name);
 }
 
-Pool::Pool(Engine& engine, Memory memory, std::size_t size, const std::string& name) {
-  if (memory == Memory::ordinary) {
+std::string_view name_of(Device device) { return device == Device::cpu ? "cpu" : "cuda"; }
+
+Flag device_flag(Device& device) {
+  const auto parse = [](std::string_view name) {
+    for (const Device known : {Device::cpu, Device::cuda}) {
+      if (fold(name) == name_of(known)) return known;
+    }
+    throw bad_input("unknown device '{}'; use cpu or cuda", name);
+  };
+  return {"--device", "KIND", "cpu, or cuda for pools in GPU memory", into(device, parse), "cpu"};
+}
+
+Home::Home(Device device, std::uint64_t rank, Memory on_cpu) : memory(on_cpu) {
+  if (device == Device::cuda) gpu = static_cast<int>(rank % static_cast<std::uint64_t>(gpu_count()));
+}
+
+Pool::Pool(Engine& engine, const Home& home, std::size_t size, const std::string& name) {
+  if (home.gpu) {
+    mapping_ = Mapping(size);
+    gpu_memory_ = allocate_gpu_memory(*home.gpu, size);
+    region_ = engine.register_memory(gpu_memory_.data(), size, name);
+  } else if (home.memory == Memory::ordinary) {
     mapping_ = Mapping(size);
     region_ = engine.register_memory(mapping_.bytes().data(), size, name);
   } else {
     region_ = engine.allocate(size, name);
   }
   clear(bytes());
+  upload();
+}
+
+void Pool::upload() const {
+  if (bytes().data() != region_.data()) copy_memory(region_.bytes(), bytes());
+}
+
+void Pool::download() const {
+  if (bytes().data() != region_.data()) copy_memory(bytes(), region_.bytes());
 }
 
 void fill_pattern(std::span<std::byte> bytes, std::uint64_t seed, std::uint64_t offset) {

@@ -5,11 +5,14 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "kit/command.hpp"
 #include "kvferry/engine.hpp"
+#include "kvferry/vmm.hpp"
 
 namespace kvferry::tools {
 
@@ -39,16 +42,38 @@ enum class Memory : std::uint8_t { ordinary, allocated };
 std::string_view name_of(Memory memory);
 Memory parse_memory(std::string_view name);
 
+enum class Device : std::uint8_t { cpu, cuda };
+
+std::string_view name_of(Device device);
+Flag device_flag(Device& device);
+
+/// Where a pool lies.
+struct Home {
+  Home(Memory kind) : memory(kind) {}
+  /// Ranks take the GPUs in turn. Throws Error if `cuda` has none.
+  Home(Device device, std::uint64_t rank, Memory on_cpu = Memory::ordinary);
+
+  Memory memory;
+  std::optional<int> gpu;
+};
+
 /// Registered, zeroed memory whose pages are all present.
 class Pool {
  public:
-  Pool(Engine& engine, Memory memory, std::size_t size, const std::string& name);
+  Pool(Engine& engine, const Home& home, std::size_t size, const std::string& name);
 
-  [[nodiscard]] std::span<std::byte> bytes() const { return region_.bytes(); }
-  [[nodiscard]] LocalRegion region() const { return region_; }
+  /// What the CPU fills and checks. Of GPU memory that is a copy, which the next two keep in step.
+  [[nodiscard]] std::span<std::byte> bytes() const {
+    return gpu_memory_.bytes().empty() ? region_.bytes() : mapping_.bytes();
+  }
+  void upload() const;
+  void download() const;
+
+  [[nodiscard]] const Region& region() const { return region_; }
 
  private:
   Mapping mapping_;
+  GpuMemory gpu_memory_;
   Region region_;  // Released first.
 };
 

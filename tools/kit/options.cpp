@@ -41,7 +41,7 @@ Flags verbs_flags(VerbsConfig& verbs) {
 // What a child's engine takes over unchanged.
 Flags inherited_flags(EngineConfig& engine) {
   return joined<Flags>(
-      {{"--transport", "NAME", "auto, verbs, tcp or shm; a named one never falls back",
+      {{"--transport", "NAME", "auto, verbs, tcp, shm or cuda; a named one never falls back",
         into(engine.transport, parse_transport), "auto"},
        {"--ports", "FIRST-LAST", "Where to look for a free port", into(engine.ports, parse_ports)}},
       verbs_flags(engine.verbs));

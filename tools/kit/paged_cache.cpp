@@ -63,9 +63,9 @@ std::uint32_t KvShare::pool_pages() const {
 
 std::uint64_t KvShare::pool_bytes() const { return bytes() / tokens * model.page_tokens * pool_pages(); }
 
-PagedCache::PagedCache(Engine& engine, Memory memory, const KvShare& share)
+PagedCache::PagedCache(Engine& engine, const Home& home, const KvShare& share)
     : share_(share),
-      pool_(engine, memory, share.pool_bytes(), "pages"),
+      pool_(engine, home, share.pool_bytes(), "pages"),
       layout_(layout_of(share, pool_.region())),
       pages_(draw_pages(share)) {}
 
@@ -94,9 +94,11 @@ void PagedCache::for_each_head(const auto& visit) const {
 void PagedCache::fill() const {
   fill_pattern(pool_.bytes(), background_seed);
   for_each_head(fill_pattern);
+  pool_.upload();
 }
 
 bool PagedCache::holds_prompt() const {
+  pool_.download();
   bool correct = true;
   for_each_head([&](auto... head) { correct &= has_pattern(head...); });
   return correct;
@@ -104,8 +106,9 @@ bool PagedCache::holds_prompt() const {
 
 // A pattern has no zeros, so counting them accounts for every other byte.
 bool PagedCache::holds_only_prompt() const {
+  if (!holds_prompt()) return false;
   const auto zeros = static_cast<std::uint64_t>(std::ranges::count(pool_.bytes(), std::byte{0}));
-  return zeros == pool_.bytes().size() - share_.bytes() && holds_prompt();
+  return zeros == pool_.bytes().size() - share_.bytes();
 }
 
 }  // namespace kvferry::tools

@@ -73,7 +73,7 @@ struct KvShare {
 class PagedCache {
  public:
   /// The pool's region is named "pages".
-  PagedCache(Engine& engine, Memory memory, const KvShare& share);
+  PagedCache(Engine& engine, const Home& home, const KvShare& share);
 
   [[nodiscard]] const Pool& pool() const { return pool_; }
   [[nodiscard]] const KvLayout& layout() const { return layout_; }

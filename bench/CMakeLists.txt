@@ -1,2 +1,0 @@
-add_executable(bench_gpu_kernel gpu_kernel.cpp)
-target_link_libraries(bench_gpu_kernel PRIVATE kvferry_transport)
