@@ -121,20 +121,6 @@ class Connector::Impl {
     return hello;
   }
 
-  // Throws Error if one side asked for cuda, and the other for something else.
-  [[nodiscard]] GpuPolicy gpu_policy(const Json& peer) const {
-    const std::string_view ours = to_string(context_.config.transport);
-    const std::string theirs = peer.value("asked", "");
-    const auto count = [&](Transport transport) {
-      return (ours == to_string(transport) ? 1 : 0) + (theirs == to_string(transport) ? 1 : 0);
-    };
-    const bool both_allow = count(Transport::cuda) + count(Transport::automatic) == 2;
-    if (count(Transport::cuda) == 0) return both_allow ? GpuPolicy::allowed : GpuPolicy::off;
-    if (both_allow) return GpuPolicy::required;
-    throw Error(Status::unavailable,
-                fmt::format("one side asked for {} and the other for {}", ours, printable(theirs)));
-  }
-
   std::shared_ptr<Handshake> start_handshake() {
     auto handshake = std::make_shared<Handshake>(io_);
     handshake->deadline.expires_at(deadline_after(context_.config.deadlines.connect));
@@ -224,7 +210,7 @@ class Connector::Impl {
         peer.at("transports").size() > 1 && !std::exchange(warned_of_tcp_, true)) {
       log::warning("using tcp for {} ({})", address.text(), tried);
     }
-    connection.gpu_policy = gpu_policy(peer);
+    connection.gpu_policy = gpu_policy_for(context_.config.transport, peer.value("asked", ""));
     Json open = step("open");
     open["transport"] = to_string(connection.transport);
     co_await first.ask(std::move(open));
@@ -395,7 +381,7 @@ class Connector::Impl {
     const std::string origin = fmt::format("{} {}", hello.at("incarnation").get<std::string>(),
                                            hello.at("dialed").get<std::string>());
     const std::string peer = parse_address(hello.at("address").get<std::string>()).text();
-    handshake.connection.gpu_policy = gpu_policy(hello);
+    handshake.connection.gpu_policy = gpu_policy_for(context_.config.transport, hello.value("asked", ""));
     Json reply = introduction();
     reply["key"] = handshake.key = random_token();
     Json request = co_await channel.ask(std::move(reply));

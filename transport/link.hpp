@@ -29,6 +29,8 @@ class Stations;
 
 /// Whether GPUs pull from each other over a link.
 enum class GpuPolicy : std::uint8_t { off, allowed, required };
+/// From what each side asked for. Throws Error if that is cuda on one, and another by name on the other.
+GpuPolicy gpu_policy_for(Transport ours, std::string_view theirs);
 
 /// Called on any thread, with no mutex held.
 class LinkUser {

@@ -106,7 +106,7 @@ void Link::on_no_ring(std::shared_ptr<Transfer> transfer) {
 }
 
 Packer& Link::packer() {
-  if (!packer_) throw Error(Status::mismatch, "the peer broke the wire protocol");
+  if (!packer_) throw_broken_protocol();
   return *packer_;
 }
 
@@ -121,9 +121,7 @@ void Link::on(ReadDirectly& refusal) {
 }
 
 void Link::on(HalvesLanded& landed) {
-  if (landed.mark.note.size() > Mark::max_note_bytes) {
-    throw Error(Status::mismatch, "the peer broke the wire protocol");
-  }
+  if (landed.mark.note.size() > Mark::max_note_bytes) throw_broken_protocol();
   on_arrival({landed.transfer, std::move(landed.mark), landed.bytes});
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "support/log.hpp"
+#include "support/text.hpp"
 #include "transport/cuda/borrower.hpp"
 #include "transport/cuda/lender.hpp"
 #include "transport/link.hpp"
@@ -33,6 +34,17 @@ bool all_on_gpus(const Pieces& side) {
 }
 
 }  // namespace
+
+GpuPolicy gpu_policy_for(Transport ours, std::string_view theirs) {
+  const auto count = [&](Transport asked) {
+    return (ours == asked ? 1 : 0) + (theirs == to_string(asked) ? 1 : 0);
+  };
+  const bool both_allow = count(Transport::cuda) + count(Transport::automatic) == 2;
+  if (count(Transport::cuda) == 0) return both_allow ? GpuPolicy::allowed : GpuPolicy::off;
+  if (both_allow) return GpuPolicy::required;
+  throw Error(Status::unavailable,
+              fmt::format("one side asked for {} and the other for {}", to_string(ours), printable(theirs)));
+}
 
 void Link::open_gpu_peering(const Connection& connection) {
   gpu_policy_ = connection.gpu_policy;
@@ -68,8 +80,8 @@ void Link::route_gpu(std::shared_ptr<Transfer> transfer, const Whereabouts& ther
   if (lender_ && (same_host_ || gpu_policy_ == GpuPolicy::required)) {
     const std::vector<Place> pullers = pullers_of(spec);
     if (std::ranges::adjacent_find(pullers, std::not_equal_to()) != pullers.end()) {
-      if (!transfer->checked)
-        return ask_to_check(*transfer);  // So that no byte moves if any is out of bounds.
+      // So that no byte moves if any is out of bounds.
+      if (!transfer->checked) return ask_to_check(*transfer);
       Halves halves = split_by_field(*spec.local, *spec.remote,
                                      [&](std::size_t field) { return pullers[field] == pullers[0]; });
       return send_in_halves(transfer, std::move(halves), false);
@@ -142,7 +154,7 @@ void Link::on(Checked& reply) {
 }
 
 void Link::expect_gpu_peering() const {
-  if (!lender_) throw Error(Status::mismatch, "the peer broke the wire protocol");
+  if (!lender_) throw_broken_protocol();
 }
 
 std::unique_ptr<Pull> Link::borrow_from_gpu(const Pieces& source, Access& destination) {
@@ -162,8 +174,7 @@ void Link::on(Pulled& news) {
 
 void Link::on(StillHeld& held) {
   expect_gpu_peering();
-  if (held.mark.note.size() > Mark::max_note_bytes)
-    throw Error(Status::mismatch, "the peer broke the wire protocol");
+  if (held.mark.note.size() > Mark::max_note_bytes) throw_broken_protocol();
   on_arrival({held.transfer, std::move(held.mark), held.bytes});
   if (find_read(held.answers)) on_ended(held.answers, {});
 }

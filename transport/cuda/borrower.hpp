@@ -17,8 +17,7 @@ class Borrower : public std::enable_shared_from_this<Borrower> {
  public:
   explicit Borrower(Peering peering) : peering_(std::move(peering)) {}
 
-  /// The pull only launches kernels, which `destination` then knows of. Both sides must outlive it. Throws
-  /// Error.
+  /// The pull only launches kernels, which `destination` tracks. Both sides must outlive it. Throws Error.
   std::unique_ptr<Pull> borrow(const Pieces& source, Access& destination);
   void close();
 

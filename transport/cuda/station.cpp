@@ -73,8 +73,8 @@ PinnedPool::Lease PinnedPool::take(const Gpu& gpu) {
 
 Station::Station(const Gpu& device, PinnedPool& buffers)
     : gpu(device), pool(buffers), outgoing(device), incoming(device) {
-  std::array<PinnedPool::Lease, 2 * staging_depth>
-      first_peers;  // Pinning is slow, so not on the first transfer.
+  // Pinning is slow, so the first transfer in each direction finds its buffers in the pool.
+  std::array<PinnedPool::Lease, 2 * staging_depth> first_peers;
   for (PinnedPool::Lease& lease : first_peers) lease = pool.take(gpu);
 }
 

@@ -47,8 +47,7 @@ class Queue {
   std::size_t next_event_ = 0;
 };
 
-/// Pinned buffers for staging. They are kept until the engine goes, since freeing one waits for the whole
-/// GPU.
+/// Pinned buffers for staging. They are kept, since freeing one waits for the whole GPU.
 class PinnedPool {
  public:
   static constexpr std::size_t large_bytes = 1 << 20;
