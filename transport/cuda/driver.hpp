@@ -54,7 +54,7 @@
   X(cuModuleGetFunction, 2000)             \
   X(cuModuleLoadData, 2000)                \
   X(cuPointerGetAttributes, 7000)          \
-  X(cuStreamCreate, 2000)                  \
+  X(cuStreamCreateWithPriority, 5050)      \
   X(cuStreamDestroy, 4000)                 \
   X(cuStreamWaitEvent, 3020)
 

@@ -86,7 +86,9 @@ std::uint64_t mapped_address(const Gpu& gpu, const void* pinned) {
 Stream::Stream(const Gpu& gpu) : gpu_(&gpu) {
   const CurrentContext current(gpu);
   CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "make a CUDA stream");
+  constexpr int most_urgent = -100;  // The driver clamps it to the GPU's range.
+  check(driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, most_urgent),
+        "make a CUDA stream");
   handle_.reset(stream,
                 [&gpu](CUstream owned) { release_on(gpu, [=] { driver().cuStreamDestroy(owned); }); });
 }

@@ -58,7 +58,8 @@ class Event;
 /// Copies name the same stream.
 class Stream {
  public:
-  /// A new one, which does not wait for the null stream.
+  /// A new one, which does not wait for the null stream. Its blocks start ahead of a model's that are
+  /// waiting.
   explicit Stream(const Gpu& gpu);
   /// Borrows one of the primary context, and never destroys it.
   Stream(const Gpu& gpu, CUstream_st* borrowed) : gpu_(&gpu), handle_(std::shared_ptr<void>(), borrowed) {}

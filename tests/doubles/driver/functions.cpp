@@ -103,7 +103,7 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
       AT(cuModuleGetFunction, 2000),
       AT(cuModuleLoadData, 2000),
       AT(cuPointerGetAttributes, 7000),
-      AT(cuStreamCreate, 2000),
+      AT(cuStreamCreateWithPriority, 5050),
       AT(cuStreamDestroy, 4000),
       AT(cuStreamWaitEvent, 3020),
   };

@@ -88,7 +88,7 @@ void kvferry::doubles::wait_for_all_streams() {
   });
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
   RETURN_IF_FAILED(in_context());
   if (flags != CU_STREAM_NON_BLOCKING) misuse("a stream that waits for the null stream");
   auto made = std::make_unique<CUstream_st>();
