@@ -193,7 +193,10 @@ bool Reactor::sleep(State state, Clock::time_point until) {
   }
   state_ = State::running;
   eventfd_t count = 0;
-  if (watched[0].revents != 0) eventfd_read(bell_.get(), &count);
+  if (watched[0].revents != 0) {
+    eventfd_read(bell_.get(), &count);
+    std::this_thread::yield();  // We may have taken the core from the call that rang, before it could return.
+  }
   return (watched[1].revents != 0 && collect_events()) || needed;
 }
 
