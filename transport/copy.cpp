@@ -61,11 +61,16 @@ void stream(const Move& move) {
 
 // The hardware finds a run only after a few misses, which for a small piece is most of it.
 void prefetch(const Move& move, bool streaming) {
-  constexpr std::size_t reach = 256;
-  for (std::size_t at = 0; at < std::min(move.length, reach); at += line) {
+  constexpr std::size_t read_reach = 1024;
+  constexpr std::size_t write_reach = 256;
+  for (std::size_t at = 0; at < std::min(move.length, read_reach); at += line)
     __builtin_prefetch(move.from + at);
-    if (!streaming) __builtin_prefetch(move.to + at, 1);
+  if (streaming) {  // Only for its address translation, which a streaming store would wait for.
+    if (move.length > read_reach) __builtin_prefetch(move.to, 0, 0);
+    return;
   }
+  for (std::size_t at = 0; at < std::min(move.length, write_reach); at += line)
+    __builtin_prefetch(move.to + at, 1);
 }
 
 // Makes the moves that `next` gives, until one is empty, looking a few ahead.
