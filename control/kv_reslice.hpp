@@ -17,10 +17,10 @@ struct Slice {
   const KvPart& source;
   const TokenPages& source_pages;
   const PartTerms& destination;
-  Interval tokens;            ///< Within both sides' lists.
-  std::uint64_t source_head;  ///< The first, counted on each rank.
-  std::uint64_t destination_head;
-  std::uint32_t heads;
+  Interval tokens;                ///< Within both sides' lists.
+  std::uint64_t source_head = 0;  ///< The first, counted on each rank.
+  std::uint64_t destination_head = 0;
+  std::uint32_t heads = 0;
 };
 
 /// Adds at most three groups: a first page that is part used, the whole pages, and a last one. Throws Error.

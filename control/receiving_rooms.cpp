@@ -159,7 +159,7 @@ std::optional<Outcome> ReceivingRooms::on_arrival(LinkId link, const Mark& mark,
     room.bytes += bytes;
     if (!count_chunk(room, mark)) return Outcome();
   } catch (const Error& error) {
-    const Outcome outcome{error.status(), fmt::format("room {}: {}", room.id, error.what())};
+    Outcome outcome{error.status(), fmt::format("room {}: {}", room.id, error.what())};
     fail(mark.window, outcome, now);
     return outcome;
   }

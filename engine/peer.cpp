@@ -69,7 +69,7 @@ void await(const std::shared_ptr<EngineCore>& core, auto ask) {
 
 std::shared_ptr<Link> open_link(const std::shared_ptr<EngineCore>& core, const std::string& address) {
   std::shared_ptr<Link> link = core->hub().link_to(address);
-  await(core, [&](auto done) { link->when_open(done); });
+  await(core, [&](const auto& done) { link->when_open(done); });
   return link;
 }
 
@@ -86,7 +86,7 @@ Outcome Completion::wait() const {
 
 std::vector<RemoteRegion> Peer::regions() const {
   std::vector<RemoteRegion> regions;
-  await(core_, [&](auto done) {
+  await(core_, [&](const auto& done) {
     open_link(core_, address_)
         ->describe({}, [&regions, done](const Outcome& outcome, std::vector<RegionFacts> all) {
           for (RegionFacts& facts : all)

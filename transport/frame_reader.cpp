@@ -160,7 +160,7 @@ void FrameReader::on_frame() {
 
 void FrameReader::on_begin() {
   expect(!incoming_);
-  const Begin& begin = incoming_.emplace().begin;
+  const Begin& begin = incoming_.emplace(Incoming()).begin;
   wire::Reader{body_}(incoming_->begin, destination_);
   expect(begin.mark.note.size() <= Mark::max_note_bytes && begin.lending <= Lending::gpu_unclaimed &&
          (!has_claim(begin) || pipe_.loans() != nullptr));

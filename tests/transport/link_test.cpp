@@ -221,9 +221,9 @@ TEST_CASE("many transfers at once, from several threads, each end once", "[trans
     }
     return std::ranges::all_of(open, [](auto& transfer) { return transfer.get().landed(); });
   };
-  std::vector<std::future<bool>> threads;
-  for (std::uint64_t thread = 0; thread < 4; ++thread)
-    threads.push_back(std::async(std::launch::async, write_share, thread));
+  std::array<std::future<bool>, 4> threads;
+  for (std::uint64_t thread = 0; thread < threads.size(); ++thread)
+    threads.at(thread) = std::async(std::launch::async, write_share, thread);
   for (auto& thread : threads) CHECK(thread.get());
   pair.far.synchronise();
   CHECK(holds(theirs.bytes, 4));

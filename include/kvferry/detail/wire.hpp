@@ -55,7 +55,7 @@ class Writer {
       std::apply(*this, T::members(value));
     } else {
       static_assert(Plain<T>);
-      put_raw(&value, sizeof value);
+      put_raw(static_cast<const void*>(&value), sizeof value);
     }
   }
   template <class T>
@@ -114,7 +114,7 @@ class Reader {
       std::apply([this](auto&... members) { (this->get(members), ...); }, T::members(value));
     } else {
       static_assert(Plain<T>);
-      get_raw(&value, sizeof value);
+      get_raw(static_cast<void*>(&value), sizeof value);
     }
   }
   template <class T>
