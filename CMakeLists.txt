@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(kvferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(KVFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KVFERRY_PYTHON "Build the Python package, for an interpreter that has nanobind" OFF)
 option(KVFERRY_WERROR "Treat warnings as errors" OFF)
 set(KVFERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -43,6 +44,10 @@ foreach(layer support control transport bootstrap engine)
 endforeach()
 include(cmake/Library.cmake)
 add_subdirectory(tools)
+if(KVFERRY_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  add_subdirectory(python)
+endif()
 
 if(KVFERRY_TESTS)
   enable_testing()

@@ -38,6 +38,9 @@ function(kvferry_gpu_test name)
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:kvferry_driver_double>)
 endfunction()
 
+if(KVFERRY_PYTHON)
+  add_subdirectory(python)
+endif()
 # The harness comes last, because it runs the VERBS programs of the others.
 foreach(folder support control transport bootstrap engine tools install harness)
   add_subdirectory(${folder})
