@@ -1,7 +1,7 @@
 kvferry_layer(bootstrap
   USES support
-  SOURCES directory.cpp http_client.cpp http_server.cpp locator.cpp protocol.cpp publisher.cpp routes.cpp
-          server.cpp service.cpp url.cpp watchers.cpp
+  SOURCES directory.cpp http_client.cpp http_server.cpp locator.cpp meet.cpp meetings.cpp protocol.cpp
+          publisher.cpp routes.cpp server.cpp service.cpp url.cpp watchers.cpp
   LIBRARIES Boost::headers nlohmann_json::nlohmann_json)
 
 # Asio uses atomic fences, and g++ warns that TSan cannot see them.

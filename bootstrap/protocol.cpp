@@ -180,6 +180,23 @@ void read(Field body, Answers& answers) {
              body["ended"].list(read_failure), body["every_room"].list(read_group, max_ranks)};
 }
 
+std::string read_card(Field field) {
+  if (field.text().size() > Attendance::max_card_bytes) {
+    refuse("a card", fmt::format("is longer than {} bytes", Attendance::max_card_bytes), Status::too_large);
+  }
+  return field.text();
+}
+
+void read(Field body, Attendance& attendance) {
+  const std::uint32_t size = read_size(body["size"]);
+  attendance = {read_node(body["group"]), size, read_rank(body["rank"], size), read_card(body["card"])};
+}
+
+void read(Field body, Roll& roll) {
+  roll = {body["cards"].list(read_card, max_ranks),
+          body["missing"].list(+[](Field field) { return read_rank(field, max_ranks); }, max_ranks)};
+}
+
 void read(Field body, Registration& registration) {
   constexpr std::size_t max_cache_bytes = std::size_t{1} << 20;
   registration.node = read_node(body["node"]);
@@ -249,6 +266,15 @@ std::string encode(const Answers& answers) {
   return dump(json);
 }
 
+std::string encode(const Attendance& attendance) {
+  return dump({{"group", attendance.group},
+               {"size", attendance.size},
+               {"rank", attendance.rank},
+               {"card", attendance.card}});
+}
+
+std::string encode(const Roll& roll) { return dump({{"cards", roll.cards}, {"missing", roll.missing}}); }
+
 std::string encode_sizes(const std::optional<NodeFacts>& facts) {
   Json json = facts ? Json::parse(facts->cache) : Json::object();
   json["prefill_tp_size"] = facts ? Json(facts->world_size) : Json();
@@ -281,6 +307,8 @@ template Search decode(std::string_view);
 template Endings decode(std::string_view);
 template News decode(std::string_view);
 template Answers decode(std::string_view);
+template Attendance decode(std::string_view);
+template Roll decode(std::string_view);
 template Registration decode(std::string_view);
 
 Outcome clipped(const Outcome& outcome) {

@@ -1,4 +1,4 @@
-// The messages of /route and /rooms, their JSON form and their limits. docs/bootstrap.md shows them.
+// The messages of /route, /rooms and /groups, their JSON form and their limits. docs/bootstrap.md shows them.
 #pragma once
 
 #include <chrono>
@@ -124,6 +124,22 @@ struct Registration {
   std::optional<Address> address{};  ///< Only the role "Prefill" has one.
 };
 
+/// POST /groups
+struct Attendance {
+  static constexpr std::size_t max_card_bytes = 1024;
+
+  std::string group{};
+  std::uint32_t size = 1;
+  std::uint32_t rank = 0;
+  std::string card{};  ///< What the other ranks need to know of this one.
+};
+
+/// The reply to an Attendance. One of the lists is empty.
+struct Roll {
+  std::vector<std::string> cards{};
+  std::vector<std::uint32_t> missing{};
+};
+
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string encode(const Update& update);
 std::string encode(const Renewal& renewal);
@@ -131,6 +147,8 @@ std::string encode(const Search& search);
 std::string encode(const Endings& endings);
 std::string encode(const News& news);
 std::string encode(const Answers& answers);
+std::string encode(const Attendance& attendance);
+std::string encode(const Roll& roll);
 std::string encode_sizes(const std::optional<NodeFacts>& facts);
 std::string encode_route(const Address& address);
 

@@ -43,6 +43,7 @@ Handlers Service::handlers() {
   handlers["/rooms/renew"]["POST"] = guarded(&Service::renew);
   handlers["/rooms/find"]["POST"] = open(&Service::find);
   handlers["/rooms/abandon"]["POST"] = guarded(&Service::abandon);
+  handlers["/groups"]["POST"] = guarded(&Service::attend);
   return handlers;
 }
 
@@ -171,6 +172,7 @@ void Service::answer_woken() {
 
 void Service::tick(Time now) {
   routes_.expire(now);
+  meetings_.tick(now);
   directory_.expire(now);
   for (const auto& [id, poll] : renewals_) {
     if (poll.since + hold_time <= now) answer_sender(id, true);

@@ -1,4 +1,4 @@
-// The handlers of /health, /route and /rooms, with the token check and the long-polls. No sockets.
+// The handlers of /health, /route, /rooms and /groups, with the token check and the long-polls. No sockets.
 #pragma once
 
 #include <memory>
@@ -7,6 +7,7 @@
 
 #include "bootstrap/directory.hpp"
 #include "bootstrap/http_server.hpp"
+#include "bootstrap/meetings.hpp"
 #include "bootstrap/routes.hpp"
 #include "support/counters.hpp"
 #include "support/secret.hpp"
@@ -48,6 +49,7 @@ class Service {
   void renew(const Request& request, Reply reply);
   void find(const Request& request, Reply reply);
   void abandon(const Request& request, Reply reply);
+  void attend(const Request& request, Reply reply) { meetings_.attend(request, reply); }
 
   static void park(Poll& poll, Reply reply, LeaseId lease, Time now);
   void answer_sender(const std::string& id, bool even_if_empty = false);
@@ -57,6 +59,7 @@ class Service {
   Secret secret_;
   Routes routes_;
   Directory directory_;
+  Meetings meetings_;
   Polls renewals_;
   Polls searches_;
   Counter refused_writes_;

@@ -69,5 +69,24 @@ TEST_CASE_METHOD(Serving, "the token's scheme is taken in any letter case, and r
   CHECK(service.refused_writes() == 2);
 }
 
+TEST_CASE_METHOD(Serving, "a group's ranks get each other's cards when the last one comes") {
+  const auto attend = [&](std::uint32_t size, std::uint32_t rank, const std::string& card) {
+    return post("/groups", encode(Attendance{"g", size, rank, card}));
+  };
+  attend(2, 1, "of an earlier run")->hang_up();
+  const auto first = attend(2, 1, "one");
+  CHECK(first->responses.empty());
+  CHECK(attend(3, 0, "zero")->responses.at(0).status == 409);
+  CHECK(attend(2, 1, "another")->responses.at(0).status == 409);
+  CHECK(post("/groups", encode(Attendance{"g", 2, 0, "zero"}), "")->responses.at(0).status == 401);
+  const auto last = attend(2, 0, "zero");
+  for (const auto& rank : {first, last})
+    CHECK(decode<Roll>(rank->responses.at(0).body).cards == std::vector<std::string>{"zero", "one"});
+
+  const auto alone = attend(3, 1, "one");
+  service.tick(now + hold_time);
+  CHECK(decode<Roll>(alone->responses.at(0).body).missing == std::vector<std::uint32_t>{0, 2});
+}
+
 }  // namespace
 }  // namespace kvferry::bootstrap
