@@ -166,7 +166,7 @@ void EmbeddingIntake::on_ended(WindowId window, const Outcome& outcome, Transpor
   news_ = true;
   if (item.landed) return book_.on_landed(item.facts.request, item.position);
   if (item.facts.slot) slots_.set(*item.facts.slot, SlotTable::Use::held);
-  fail(item.facts.request, outcome, now);
+  fail(item.facts.request, outcome, now, rooms_.was_told(window));
 }
 
 void EmbeddingIntake::on_left(WindowId window, bool safe, Clock::time_point now) {
@@ -207,6 +207,7 @@ Settled EmbeddingIntake::settle(const Poll& agreed, Clock::time_point now) {
     if (!settlement.ending) continue;
     if (!settlement.ending->landed()) discard(windows);
     requests_.erase(settlement.request);
+    if (settlement.failed_here) settled.failed_here.push_back(settlement.request);
     settled.ended.push_back({settlement.request, std::move(*settlement.ending)});
   }
   lease(now);

@@ -33,8 +33,8 @@ class Intake : protected RoomOwner {
     return {};
   }
 
-  void fail(RequestId request, const Outcome& outcome, Clock::time_point now) {
-    if (!book_.fail(request, outcome)) return;
+  void fail(RequestId request, const Outcome& outcome, Clock::time_point now, bool hearsay = false) {
+    if (!book_.fail(request, outcome, hearsay)) return;
     news_ = true;
     stop_rooms(request, outcome, now);
   }

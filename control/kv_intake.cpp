@@ -180,7 +180,7 @@ void KvIntake::on_chunk(WindowId window, const Mark& mark, std::uint64_t bytes) 
 void KvIntake::on_ended(WindowId window, const Outcome& outcome, Transport transport, Clock::time_point now) {
   const RequestId id = owners_.at(window).request;
   if (transport != Transport::automatic) requests_.at(id).transport = transport;
-  if (!outcome.landed()) fail(id, outcome, now);
+  if (!outcome.landed()) fail(id, outcome, now, rooms_.was_told(window));
 }
 
 void KvIntake::on_left(WindowId window, bool safe, Clock::time_point /*now*/) {
@@ -208,6 +208,7 @@ KvSettled KvIntake::settle(const Poll& agreed, Clock::time_point now) {
     }
     if (!settlement.ending) continue;
     const Transport transport = requests_.extract(settlement.request).mapped().transport;
+    if (settlement.failed_here) settled.failed_here.push_back(settlement.request);
     settled.ended.push_back({settlement.request, std::move(*settlement.ending), transport, settlement.held});
   }
   return settled;

@@ -79,8 +79,10 @@ void ReceivingRooms::on_unreachable(WindowId window, const Outcome& cause, Clock
 }
 
 void ReceivingRooms::on_over(WindowId window, const Outcome& outcome, Clock::time_point now) {
-  const Room* const room = find_open(window);
-  if (room != nullptr && !room->meeting) end(window, as_failure(outcome), true, now);
+  Room* const room = find_open(window);
+  if (room == nullptr || room->meeting) return;
+  room->told = true;
+  end(window, as_failure(outcome), true, now);
 }
 
 void ReceivingRooms::fail(WindowId window, const Outcome& outcome, Clock::time_point now) {
@@ -118,6 +120,7 @@ void ReceivingRooms::on(LinkId link, const Message& message, Clock::time_point n
     if (std::holds_alternative<Drained>(message)) leave(window, true, now);
   } else if (const auto* ended = std::get_if<Ended>(&message)) {
     if (ended->outcome.status == Status::peer_lost) actions_.emplace_back(Forget{room.bootstrap});
+    room.told = true;
     fail(window, as_failure(ended->outcome), now);
   } else if (const auto* progress = std::get_if<Progress>(&message)) {
     room.awaiting = std::clamp(progress->awaiting, Awaiting::other_side, Awaiting::bytes);

@@ -73,6 +73,8 @@ class ReceivingRooms {
   void tick(Clock::time_point now, const std::function<std::string(const std::string&)>& trouble);
 
   [[nodiscard]] bool is_open(WindowId window) { return find_open(window) != nullptr; }
+  /// Whether a room that has not left yet was ended by its sender's word, which may echo another rank's.
+  [[nodiscard]] bool was_told(WindowId window) const { return rooms_.at(window).told; }
   [[nodiscard]] std::vector<OpenRoom> open_rooms() const;
   [[nodiscard]] std::size_t size() const { return rooms_.size(); }
 
@@ -86,6 +88,7 @@ class ReceivingRooms {
     std::string unreachable{};
     std::optional<Meeting> meeting{};
     std::optional<Grant> grant{};
+    bool told = false;
     std::uint64_t bytes = 0;
     std::uint32_t next_chunk = 0;
     std::map<std::uint32_t, Mark> early_chunks{};

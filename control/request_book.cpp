@@ -6,18 +6,15 @@
 #include <utility>
 
 namespace kvferry {
-namespace {
 
-void check_lengths(const Poll& poll) {
+void control::check_lengths(const Poll& poll) {
   if (poll.codes.size() == poll.requests.size() && poll.landed.size() == poll.requests.size()) return;
   throw Error(Status::invalid_argument, "a poll needs one code and one count for each request");
 }
 
-}  // namespace
-
 Poll agree(Poll mine, const Poll& other) {
-  check_lengths(mine);
-  check_lengths(other);
+  control::check_lengths(mine);
+  control::check_lengths(other);
   if (mine.requests != other.requests)
     throw Error(Status::mismatch, "the ranks have staged different requests");
   for (std::size_t i = 0; i < mine.requests.size(); ++i) {
@@ -57,10 +54,11 @@ std::int32_t RequestBook::count_of(const Request& request) const {
   return static_cast<std::int32_t>(request.leading);
 }
 
-bool RequestBook::fail(RequestId request, const Outcome& outcome) {
+bool RequestBook::fail(RequestId request, const Outcome& outcome, bool hearsay) {
   const auto found = by_id_.find(request);
   if (found == by_id_.end() || found->second->failure) return false;
   found->second->failure = outcome;
+  found->second->failed_here = !hearsay;
   return true;
 }
 
@@ -113,7 +111,8 @@ std::vector<RequestBook::Settlement> RequestBook::settle(const Poll& agreed) {
     Request& request = *found->second;
     Settlement settlement{request.id, request.handed_out, request.handed_out};
     if (agreed.codes[i] == Poll::failed) {
-      settlement.failed_elsewhere = fail(request.id, failed_elsewhere());
+      settlement.failed_elsewhere = fail(request.id, failed_elsewhere(), true);
+      settlement.failed_here = request.failed_here;
       settlement.held = agreed.landed[i] == Poll::unstoppable;
       if (ending_ == Ending::with_items || agreed.landed[i] >= Poll::unstoppable)
         settlement.ending = request.failure;

@@ -10,6 +10,9 @@
 
 namespace kvferry::control {
 
+/// Throws Error unless the poll's three lists are equally long.
+void check_lengths(const Poll& poll);
+
 /// An item is known here only by its position in its request.
 class RequestBook {
  public:
@@ -21,6 +24,7 @@ class RequestBook {
     std::optional<Outcome> ending{};
     bool failed_elsewhere = false;  ///< Its rooms here must stop, whether or not it ends now.
     bool held = false;
+    bool failed_here = false;
   };
 
   /// How a request ends.
@@ -39,7 +43,7 @@ class RequestBook {
   /// Its rooms have all left, and whether that made their memory safe.
   void on_quiet(RequestId request, bool safe);
   /// False if the request is not staged, or has failed before: the first reason counts.
-  bool fail(RequestId request, const Outcome& outcome);
+  bool fail(RequestId request, const Outcome& outcome, bool hearsay = false);
 
   [[nodiscard]] Poll poll() const;
   /// Throws Error, and changes nothing, if `agreed` claims more than we have.
@@ -52,6 +56,7 @@ class RequestBook {
     std::size_t leading = 0;  // Items that have landed, from the first on.
     std::size_t handed_out = 0;
     std::optional<Outcome> failure{};
+    bool failed_here = false;
     bool quiet = false;
     bool safe = true;
     std::uint64_t last_checked = 0;

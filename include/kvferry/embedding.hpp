@@ -103,10 +103,12 @@ struct LandedItem {
   Transport transport = Transport::automatic;
 };
 
-/// Both lists are in the same order on every rank.
+/// The first two lists are in the same order on every rank.
 struct Settled {
   std::vector<LandedItem> items{};
   std::vector<EndedRequest> ended{};
+  /// Those of `ended` whose failure began on this rank: neither a sender nor another rank reported it.
+  std::vector<RequestId> failed_here{};
 };
 
 struct SlotCounts {

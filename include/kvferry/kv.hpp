@@ -100,10 +100,11 @@ struct EndedKvRequest {
   bool pages_held = false;
 };
 
-/// Both lists are in the same order on every rank.
+/// The first two lists are in the same order on every rank.
 struct KvSettled {
   std::vector<LandedLayers> landed{};
   std::vector<EndedKvRequest> ended{};
+  std::vector<RequestId> failed_here{};  ///< As in Settled.
 };
 
 /// A request's pages are the caller's again when settle() ends it, and not before. In a Poll its items are
