@@ -6,7 +6,7 @@ target_sources(kvferry_transport PRIVATE
 find_package(CUDAToolkit 12.3 QUIET)
 if(NOT CUDAToolkit_FOUND)
   message(NOTICE "kvferry: GPU memory is left out, because the CUDA toolkit (12.3 or later) is not installed")
-  target_sources(kvferry_transport PRIVATE absent.cpp)
+  target_sources(kvferry_transport PRIVATE absent.cpp nccl_absent.cpp)
   return()
 endif()
 add_library(kvferry_cuda_headers INTERFACE)
@@ -36,3 +36,13 @@ target_include_directories(kvferry_transport SYSTEM PRIVATE ${CUDAToolkit_INCLUD
 set_source_files_properties(launch.cpp TARGET_DIRECTORY kvferry_transport PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_KERNEL_FATBIN=\"${fatbin}\";KVFERRY_KERNEL_PTX=\"${ptx}\""
   OBJECT_DEPENDS "${ptx};${fatbin}")
+
+find_path(KVFERRY_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} DOC "The folder that holds nccl.h")
+if(NOT KVFERRY_NCCL_INCLUDE_DIR)
+  message(NOTICE "kvferry: the NCCL back end is left out, because nccl.h is not installed")
+  target_sources(kvferry_transport PRIVATE nccl_absent.cpp)
+  return()
+endif()
+target_sources(kvferry_transport PRIVATE nccl.cpp)
+target_include_directories(kvferry_transport SYSTEM PRIVATE ${KVFERRY_NCCL_INCLUDE_DIR})
+target_include_directories(kvferry_cuda_headers SYSTEM INTERFACE ${KVFERRY_NCCL_INCLUDE_DIR})
