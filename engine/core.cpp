@@ -12,6 +12,7 @@ EngineCore::EngineCore(const EngineConfig& config) : process_(getpid()), hub_(co
   hub_.start([this] {
     const auto all = sides();
     for (const auto& side : *all) side->tick();
+    for (const auto& guest : guests()) guest->tick();
   });
 }
 
@@ -52,7 +53,26 @@ void EngineCore::detach(const RoomSide& side) {
   sides_ = std::move(fewer);
 }
 
+std::vector<std::shared_ptr<Guest>> EngineCore::guests() {
+  const std::lock_guard lock(mutex_);
+  return guests_;
+}
+
+void EngineCore::admit(std::shared_ptr<Guest> guest) {
+  const std::lock_guard lock(mutex_);
+  guests_.push_back(std::move(guest));
+}
+
+void EngineCore::dismiss(const Guest& guest) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(guests_, [&](const auto& other) { return other.get() == &guest; });
+}
+
 void EngineCore::on_message(Link& link, std::span<const std::byte> bytes) {
+  if (!bytes.empty() && bytes.front() == Guest::mark) {
+    for (const auto& guest : guests()) guest->on_message(bytes.subspan(1));
+    return;
+  }
   auto message = wire::decode<control::Message>(bytes);
   const bool for_sender = control::is_for_sender(message);
   const auto all = sides();
@@ -87,6 +107,7 @@ void EngineCore::on_closed(Link& link, const Outcome& cause, bool fenced) {
     log::warning("the link with {} could not be fenced; memory granted to it stays held", link.peer());
   const auto all = sides();
   for (const auto& side : *all) side->on_link_closed(link.id(), cause, fenced);
+  for (const auto& guest : guests()) guest->on_link_closed(link.id(), cause);
 }
 
 Outcome EngineCore::notify(Notification notification) {

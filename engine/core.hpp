@@ -13,6 +13,20 @@ namespace kvferry {
 
 class RoomSide;
 
+/// Talks over the engine's links without rooms, as a fan-out group does. Called as a LinkUser is.
+class Guest {
+ public:
+  /// Starts its messages. No room message does.
+  static constexpr std::byte mark{0xFF};
+
+  virtual ~Guest() = default;
+
+  /// Every guest hears every message, without the mark.
+  virtual void on_message(std::span<const std::byte> message) = 0;
+  virtual void on_link_closed(LinkId link, const Outcome& cause) = 0;
+  virtual void tick() = 0;
+};
+
 /// What an Engine shares with the objects made from it. It takes what arrives on links to whom it is for.
 class EngineCore final : private LinkUser {
  public:
@@ -25,6 +39,8 @@ class EngineCore final : private LinkUser {
   /// Throws Error for a second sender.
   void attach(const std::shared_ptr<RoomSide>& side);
   void detach(const RoomSide& side);
+  void admit(std::shared_ptr<Guest> guest);
+  void dismiss(const Guest& guest);
 
   std::vector<Notification> take_notifications(std::chrono::milliseconds timeout);
 
@@ -40,10 +56,12 @@ class EngineCore final : private LinkUser {
   void on_closed(Link& link, const Outcome& cause, bool fenced) override;
   Outcome notify(Notification notification);
   std::shared_ptr<const Sides> sides();
+  std::vector<std::shared_ptr<Guest>> guests();
 
   const pid_t process_;
   std::mutex mutex_;
   std::shared_ptr<const Sides> sides_ = std::make_shared<Sides>();
+  std::vector<std::shared_ptr<Guest>> guests_;
   std::vector<Notification> notifications_;
   Event notified_;
   Hub hub_;

@@ -4,6 +4,7 @@
 #include "kvferry/bootstrap.hpp"
 #include "kvferry/embedding.hpp"
 #include "kvferry/engine.hpp"
+#include "kvferry/fanout.hpp"
 #include "kvferry/gpu.hpp"
 #include "kvferry/gpu_mover.hpp"
 #include "kvferry/kv.hpp"

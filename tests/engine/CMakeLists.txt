@@ -3,3 +3,4 @@ kvferry_test(engine VERBS
   LIBRARIES kvferry)
 
 kvferry_gpu_test(cuda_engine SOURCES gpu_kv_test.cpp gpu_test.cpp LIBRARIES kvferry_engine)
+add_subdirectory(fanout)
