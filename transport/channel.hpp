@@ -67,7 +67,7 @@ class Channel {
     const std::string digits = text.substr(magic.size());
     if (!text.starts_with(magic) || digits.find_first_not_of("0123456789") != std::string::npos ||
         std::stoul(digits) > max_message_bytes) {
-      throw Error(Status::mismatch, "the other end is not a kvferry engine");
+      throw Error(Status::mismatch, "the other end is not a kvferry engine, and both ends must be");
     }
     text.resize(std::stoul(digits));
     co_await asio::async_read(socket_, asio::buffer(text), asio::use_awaitable);
@@ -100,7 +100,14 @@ class Channel {
   /// The dialer proves first, so a stranger who dials learns nothing to guess the secret from.
   Async<> authenticate_as_dialer(const Secret& secret) {
     const std::string ours = random_token();
-    const Json greeting = co_await ask(greet(ours));
+    Json greeting;
+    try {
+      greeting = co_await ask(greet(ours));
+    } catch (const boost::system::system_error&) {  // Mooncake answers what it cannot read by hanging up.
+      throw Error(Status::peer_lost,
+                  "the other end hung up at our greeting: it is closing, or it is not a "
+                  "kvferry engine, and both ends must be");
+    }
     const std::string nonces = ours + ":" + nonce_of(greeting);
     const Json reply = co_await ask(proof(secret, "dialer:" + nonces));
     check_proof(secret, "acceptor:" + nonces, reply);

@@ -286,7 +286,7 @@ void Link::on_arrival(Arrival arrival) {
   heard_.store(true, std::memory_order_relaxed);
   if (arrival.outcome.status == Status::out_of_bounds) {
     context_.counters.refused_transfers.add();
-    log::warning("refused a write from {}: {}", peer_, arrival.outcome.reason);
+    log::info("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
   flush_gpu_writes();
   ++message_lane_holds_;  // Our user may close the link the moment it hears, before the answer has left.

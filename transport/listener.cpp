@@ -11,6 +11,7 @@
 #include <memory>
 
 #include "kvferry/outcome.hpp"
+#include "support/secret.hpp"
 
 namespace kvferry {
 namespace {
@@ -57,7 +58,10 @@ Listener listen_on_tcp(const EngineConfig& config) {
     throw Error(Status::invalid_argument,
                 fmt::format("{} to {} is not a range of ports", range.first, range.last));
   }
-  for (unsigned port = range.first; port <= range.last; ++port) {
+  // From a random one on, so that a restarted rank is unlikely to get what was another's address.
+  const std::uint64_t count = range.last - range.first + 1;
+  for (std::uint64_t start = random_number() % count, tried = 0; tried < count; ++tried) {
+    const std::uint64_t port = range.first + (start + tried) % count;
     if (auto listener = try_listen({address.host, static_cast<std::uint16_t>(port)}))
       return std::move(*listener);
   }

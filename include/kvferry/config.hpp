@@ -32,6 +32,7 @@ struct VerbsConfig {
   int ack_timeout = 14;  ///< One of seven tries lasts 4.096 µs x 2^ack_timeout.
   /// Runs of up to this many bytes are packed, and scattered by the target's CPU. 0 turns packing off.
   int pack_threshold = 1024;
+  int max_mtu = 4096;  ///< For a path that takes less than its ports do.
 };
 
 struct Deadlines {

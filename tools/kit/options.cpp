@@ -33,6 +33,7 @@ Flags verbs_flags(VerbsConfig& verbs) {
       setting("--ack-timeout", "One try lasts 4.096 us x 2^N", verbs.ack_timeout, 0, 31),
       setting("--pack-threshold", "Pack pieces of up to N bytes; 0 for none", verbs.pack_threshold, 0,
               1 << 20),
+      setting("--max-mtu", "The largest MTU to use", verbs.max_mtu, 256, 4096),
   };
   for (Flag& flag : flags) flag.group = "Verbs";
   return flags;

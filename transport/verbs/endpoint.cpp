@@ -115,7 +115,8 @@ Endpoint local_endpoint(const Port& port, const VerbsConfig& config) {
           .lid = state.lid,
           .gid = gid,
           .gid_index = static_cast<std::uint8_t>(index),
-          .mtu = state.active_mtu,
+          .mtu = std::min(state.active_mtu,
+                          static_cast<ibv_mtu>(std::bit_width(static_cast<unsigned>(config.max_mtu) / 256))),
           .max_message = state.max_msg_sz,
           .reads_served = static_cast<std::uint8_t>(std::clamp(device.limits().max_qp_rd_atom, 0, 255))};
 }

@@ -29,6 +29,7 @@ void check(const VerbsConfig& config) {
   check_range("queue_pairs", config.queue_pairs, 1, max_queue_pairs);
   check_range("ack_timeout", config.ack_timeout, 1, 31);  // With 0, a lost packet is never sent again.
   check_range("pack_threshold", config.pack_threshold, 0, 1 << 20);
+  check_range("max_mtu", config.max_mtu, 256, 4096);
 }
 
 // It fails once anything else in the process has registered memory, which must not stop us.

@@ -138,6 +138,7 @@ TEST_CASE("the settings reach the queue pair") {
 
 TEST_CASE("a path has the smaller MTU of its two ends") {
   CHECK(connected({.mtu = IBV_MTU_1024}, {}).path_mtu == IBV_MTU_1024);
+  CHECK(connected({}, {}, {.max_mtu = 1500}).path_mtu == IBV_MTU_1024);
   CHECK(connected({}, {.mtu = IBV_MTU_2048}).path_mtu == IBV_MTU_2048);
 }
 
