@@ -15,6 +15,7 @@ std::vector<Command> demo_kv_commands();
 Command bench_write_command();
 Command bench_rooms_command();
 Command bench_kv_command();
+Command bench_fanout_command();
 Command bench_gpu_command();
 
 }  // namespace kvferry::tools

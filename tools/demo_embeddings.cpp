@@ -4,6 +4,7 @@
 
 #include "commands.hpp"
 #include "kit/demo.hpp"
+#include "kit/group.hpp"
 #include "kit/item.hpp"
 #include "kit/memory.hpp"
 #include "kit/options.hpp"
@@ -20,17 +21,17 @@ struct DemoOptions {
   std::uint32_t items = 0;
   std::uint32_t tp_size = 0;
   std::optional<std::string> input;
-  Device device = Device::cpu;
+  Placement placement{};
 };
 
 Flags job_flags(DemoOptions& options) {
-  return joined(shape_flags(options.shape, Shape{1024, 3584, DType::bfloat16}),
+  return joined(joined(shape_flags(options.shape, Shape{1024, 3584, DType::bfloat16}),
+                       placement_flags(options.placement)),
                 {{"--items", "K", "Items (images) in the request (default: 4, or 1 with --input)",
                   into(options.items, between(1U, 4096U))},
                  {"--tp", "N", "Prefill ranks", into(options.tp_size, between(1U, 64U)), "2"},
                  {"--input", "FILE", "Send this safetensors file instead of generated rows",
-                  into(options.input, std::identity())},
-                 device_flag(options.device)});
+                  into(options.input, std::identity())}});
 }
 
 // What is sent, which every process can work out for itself. Item `i` goes through room `i`.
@@ -63,7 +64,7 @@ void encode_rank(const DemoOptions& options, const Deadline& deadline, Channel& 
   const Request request(options);
   const std::uint64_t item_bytes = request.layout.bytes();
   Engine engine(engine_config(options.run, deadline));
-  const Pool source(engine, Home(options.device, 0, Memory::allocated), item_bytes * request.items,
+  const Pool source(engine, Home(options.placement.device, 0, Memory::allocated), item_bytes * request.items,
                     "embeddings");
   EmbeddingSender sender(engine, {.bootstrap = parent.receive("start").text});
   for (std::uint32_t item = 0; item < request.items; ++item) {
@@ -94,6 +95,37 @@ std::vector<LandedItem> settle_with_other_ranks(EmbeddingReceiver& receiver, Cha
   return landed;
 }
 
+// Every rank's copy of all the items, each with its deepstack rows behind it.
+class Matrices {
+ public:
+  Matrices(Engine& engine, const Home& home, const Request& request, const GroupConfig& group)
+      : request_(request),
+        pool_(engine, home, request.layout.bytes() * request.items, "matrices"),
+        group_(engine, group) {}
+
+  Message reassemble(const EmbeddingReceiverConfig& config, const std::vector<LandedItem>& landed) {
+    const std::uint64_t item_bytes = request_.layout.bytes();
+    std::vector<WholeItem> wholes;
+    for (const LandedItem& item : landed) {
+      const std::uint64_t start = item.index * item_bytes;
+      wholes.push_back({item, pool_.region(), start, pool_.region(), start + request_.layout.shape.bytes()});
+    }
+    const Clock::time_point start = Clock::now();
+    require_landed(group_.reassemble(config, wholes).wait());
+    const std::chrono::nanoseconds time = Clock::now() - start;
+    pool_.download();
+    bool correct = true;
+    for (std::uint32_t item = 0; item < request_.items; ++item)
+      correct &= request_.matches(item, 0, pool_.bytes().subspan(item * item_bytes, item_bytes));
+    return {"whole", {{"nanoseconds", time.count()}, {"correct", correct}}};
+  }
+
+ private:
+  const Request& request_;
+  Pool pool_;
+  Group group_;
+};
+
 void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
   const Request request(options);
   const auto& [shape, levels] = request.layout;
@@ -104,7 +136,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
   const std::uint64_t slot_bytes = shard_of(shape.rows, options.tp_size, 0).count * shape.row_bytes();
 
   Engine engine(engine_config(options.run, deadline));
-  const Home home(options.device, rank);
+  const Home home(options.placement.device, rank);
   const Pool pool(engine, home, slot_bytes * request.items, "slots");
   std::optional<Pool> deep_pool;
   EmbeddingReceiverConfig config{.pool = {pool.region(), slot_bytes},
@@ -117,6 +149,9 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
     config.deepstack_pool = SlotPool{deep_pool->region(), slot_bytes * levels};
   }
   EmbeddingReceiver receiver(engine, config);
+  Matrices matrices(
+      engine, home, request,
+      group_config(options.placement, {start.text, "prefill", options.tp_size, rank}, home, deadline));
   std::vector<EmbeddingItem> items(request.items);
   for (std::uint32_t item = 0; item < request.items; ++item)
     items[item] = {item, start.text, item, shape.rows};
@@ -125,6 +160,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
 
   const std::uint64_t offset = shard.start * shape.row_bytes();
   const std::vector<LandedItem> landed = settle_with_other_ranks(receiver, parent);
+  const Message whole = matrices.reassemble(config, landed);
   pool.download();
   if (deep_pool) deep_pool->download();
   for (const LandedItem& item : landed) {
@@ -143,6 +179,7 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
                  std::string(to_string(carrier(engine, item.transport)))});
   }
   receiver.release(receiver.awaiting_release());
+  parent.send(whole);
   parent.receive("done");
 }
 
@@ -165,6 +202,8 @@ struct Findings {
   std::vector<Record> shards;
   std::uint64_t bytes = 0;
   double seconds = 0;
+  double fanout_seconds = 0;
+  std::uint64_t whole_ranks = 0;
   std::string transport;
   bool verified = true;
 };
@@ -192,6 +231,13 @@ Findings gather(const Request& request, std::deque<Child>& ranks, const Message&
                                  {"verified", "correct", correct}});
     }
   }
+  for (Child& rank : ranks) {
+    const Message whole = rank.receive("whole");
+    findings.whole_ranks += whole.at("correct");
+    findings.fanout_seconds =
+        std::max(findings.fanout_seconds, seconds_in(std::chrono::nanoseconds(whole.at("nanoseconds"))));
+  }
+  findings.verified &= findings.whole_ranks == ranks.size();
   return findings;
 }
 
@@ -200,10 +246,12 @@ void run(const DemoOptions& options, const Given& given) {
   for (const char* flag : {"--rows", "--hidden", "--dtype"}) {
     if (options.input && given.contains(flag)) throw bad_input("{} and --input exclude each other", flag);
   }
+  options.placement.check();
   const Request request(options);
   const auto& [shape, levels] = request.layout;
-  // The source and the slots, and a copy of one item to compare with.
-  require_memory("the demo's pools", {shape.bytes(), 1 + levels, 2 * request.items + 1});
+  // The source, the slots, and on each rank all items and a copy of one to compare with.
+  require_memory("the demo's pools",
+                 {shape.bytes(), 1 + levels, (2 + options.tp_size) * request.items + options.tp_size});
 
   DemoOptions unused;
   const auto arguments_of = [&](const std::string& role) {
@@ -237,11 +285,14 @@ void run(const DemoOptions& options, const Given& given) {
                           {"dtype", "dtype", std::string(to_string(shape.dtype))},
                           {"deepstack_levels", "deepstack levels", std::uint64_t{levels}},
                           {"tp", "prefill ranks", std::uint64_t{options.tp_size}},
-                          {"device", "device", std::string(name_of(options.device))},
+                          {"device", "device", std::string(name_of(options.placement.device))},
                           {"transport", "transport", findings.transport},
                           {"bytes", "moved", Bytes{findings.bytes}},
                           {"seconds", "time, with connecting", Seconds{findings.seconds}},
-                          {"bytes_per_second", "rate", rate_of(findings.bytes, findings.seconds)}};
+                          {"bytes_per_second", "rate", rate_of(findings.bytes, findings.seconds)},
+                          {"fanout", "fan-out by", options.placement.back_end()},
+                          {"whole_ranks", "ranks with every row", findings.whole_ranks},
+                          {"fanout_seconds", "fan-out's time", Seconds{findings.fanout_seconds}}};
   print_verified({summary, "shards", findings.shards}, findings.verified, options.run.json);
 }
 
@@ -256,7 +307,8 @@ std::vector<Command> demo_embeddings_commands() {
       .summary = "Hand embedding rows from an encode rank to prefill ranks",
       .details =
           "It starts a bootstrap server, an encode rank and the prefill ranks as processes, and shows\n"
-          "which rank got which rows. Items go one after another, so the first pays for connecting.\n\n"
+          "which rank got which rows. Items go one after another, so the first pays for connecting. The\n"
+          "prefill ranks then fan their shards out, until each has every row.\n\n"
           "Example: kvferry demo embeddings --tp 4 --input examples/dinov2-small.safetensors",
       .flags = demo_flags(*options),
       .run = [options](const Given& given) { run(*options, given); },

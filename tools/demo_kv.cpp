@@ -2,6 +2,7 @@
 
 #include "commands.hpp"
 #include "kit/demo.hpp"
+#include "kit/group.hpp"
 #include "kit/options.hpp"
 #include "kit/paged_cache.hpp"
 #include "kit/report.hpp"
@@ -25,12 +26,14 @@ struct DemoOptions {
   std::uint32_t kv_heads = 0;
   std::uint64_t tokens = 0;
   bool mla = false;
-  Device device = Device::cpu;
+  Placement placement{};
 
   [[nodiscard]] KvNode prefill() const {
     return {KvRole::prefill, prefill_tp, prefill_pp.value_or(std::min(2U, layers))};
   }
   [[nodiscard]] KvModel model() const { return mla ? KvModel::mla(layers) : KvModel::gqa(layers, kv_heads); }
+  /// Then the pages cross the network once, and each decode stage fans them out.
+  [[nodiscard]] bool replicated() const { return model().heads == 1 && decode.tp_size > 1; }
   [[nodiscard]] KvShare share(const KvNode& node, std::uint64_t rank) const {
     return {model(), tokens, node, static_cast<std::uint32_t>(rank)};
   }
@@ -38,7 +41,7 @@ struct DemoOptions {
 
 Flags job_flags(DemoOptions& options) {
   const auto size = between(1U, max_ranks);
-  return {
+  const Flags own = {
       {"--prefill-tp", "N", "Prefill's TP size", into(options.prefill_tp, size), "2"},
       {"--prefill-pp", "N", "Prefill's PP size (default: 2, or 1 for one layer)",
        into(options.prefill_pp, size)},
@@ -48,8 +51,8 @@ Flags job_flags(DemoOptions& options) {
       {"--kv-heads", "H", "KV heads in a layer", into(options.kv_heads, between(1U, 1024U)), "8"},
       tokens_flag(options.tokens, "1000"),
       {"--mla", "", "One latent for all heads, which every TP rank holds", into(options.mla)},
-      device_flag(options.device),
   };
+  return joined(own, placement_flags(options.placement));
 }
 
 // Stands for the first token and its log-probabilities. It takes one row of a pool, another on each side.
@@ -99,13 +102,15 @@ struct Rank {
       : url(start.text),
         share(options.share(node, start.at("rank"))),
         engine(engine_config(options.run, deadline)),
-        cache(engine, Home(options.device, share.rank), share),
+        home(options.placement.device, share.rank),
+        cache(engine, home, share),
         aux(engine, node.role),
         layout(aux.added_to(cache.layout())) {}
 
   const std::string url;
   const KvShare share;
   Engine engine;
+  const Home home;
   const PagedCache cache;
   const AuxRow aux;
   const KvLayout layout;
@@ -122,12 +127,14 @@ struct RankResult {
   Clock::duration time{};
   std::uint64_t bytes = 0;
   bool correct = false;
+  std::uint64_t fanout_bytes = 0;
 };
 
 void finish(Channel& parent, const Engine& engine, const RankResult& result) {
   parent.send({"result",
                {{"nanoseconds", std::chrono::nanoseconds(result.time).count()},
                 {"bytes", result.bytes},
+                {"fanout_bytes", result.fanout_bytes},
                 {"correct", result.correct}},
                std::string(to_string(carrier(engine, result.transport)))});
   parent.receive("done");
@@ -158,17 +165,29 @@ void prefill_rank(const DemoOptions& options, const Deadline& deadline, Channel&
 void decode_rank(const DemoOptions& options, const Deadline& deadline, Channel& parent) {
   Rank rank(options, options.decode, deadline, parent.receive("start"));
   KvReceiver receiver(rank.engine, rank.layout);
-  receiver.stage(demo_request,
-                 {rank.url, room, options.tokens, KvPages{rank.cache.pages(), {rank.aux.pages()}}});
+  const KvRequest whole{rank.url, room, options.tokens, KvPages{rank.cache.pages(), {rank.aux.pages()}}};
+  std::optional<Group> group;
+  if (options.replicated()) {
+    const Seat seat{rank.url, fmt::format("stage {}", rank.layout.pp_rank), rank.layout.tp_size,
+                    rank.layout.tp_rank};
+    group.emplace(rank.engine, group_config(options.placement, seat, rank.home, deadline));
+    group->register_cache("kv", rank.layout);
+  }
+  const KvRequest own = group ? group->share_of("kv", whole) : whole;
+  receiver.stage(demo_request, own);
   const Clock::time_point start = start_with_other_ranks(parent);
 
   Transport transport = Transport::automatic;
   settle_through(parent, receiver, [&](const KvSettled& settled) {
     for (const EndedKvRequest& ended : settled.ended) transport = ended.transport;
   });
+  if (group) require_landed(group->replicate("kv", whole).wait());
   const Clock::duration time = Clock::now() - start;
+  const PageList& pages = own.pages.value().cache;
+  const std::uint64_t bytes =
+      rank.share.bytes() / options.tokens * (pages.end_token.value() - pages.first_token);
   const bool correct = rank.cache.holds_only_prompt() && rank.aux.holds_only_row();
-  finish(parent, rank.engine, {transport, time, rank.share.bytes(), correct});
+  finish(parent, rank.engine, {transport, time, bytes, correct, rank.share.bytes() - bytes});
 }
 
 void check_sizes(const DemoOptions& options) {
@@ -235,6 +254,7 @@ Record rank_record(const KvShare& share, const Message& result) {
           {"first_head", "first head", std::uint64_t{share.heads().first}},
           {"head_count", "heads", std::uint64_t{share.heads().count}},
           {"bytes", "moved", Bytes{result.at("bytes")}},
+          {"fanout_bytes", "by fan-out", Bytes{result.at("fanout_bytes")}},
           {"transport", "transport", result.text},
           {"seconds", "time", Seconds{seconds_of(result)}},
           {"verified", "correct", result.at("correct") != 0}};
@@ -251,26 +271,36 @@ void report(const DemoOptions& options, const Processes& prefill, const Processe
   }
   std::uint64_t bytes = 0;
   double seconds = 0;
-  for (const auto& [rank, result] : decode.results) bytes += result.at("bytes");
+  std::uint64_t fanout_bytes = 0;
+  for (const auto& [rank, result] : decode.results) {
+    bytes += result.at("bytes");
+    fanout_bytes += result.at("fanout_bytes");
+  }
   for (const auto& [rank, result] : prefill.results) seconds = std::max(seconds, seconds_of(result));
   const KvModel model = options.model();
-  const Record summary = {{"layers", "layers", std::uint64_t{model.layers}},
-                          {"kv_heads", "KV heads", std::uint64_t{model.heads}},
-                          {"head_size", "head size", std::uint64_t{model.head_size}},
-                          {"mla", "MLA", options.mla},
-                          {"tokens", "tokens", options.tokens},
-                          {"page_tokens", "tokens in a page", std::uint64_t{model.page_tokens}},
-                          {"aux_bytes", "aux row", Bytes{AuxRow::bytes}},
-                          {"device", "device", std::string(name_of(options.device))},
-                          {"transport", "transport", decode.results.at(0).text},
-                          {"bytes", "KV landed", Bytes{bytes}},
-                          {"seconds", "time, with connecting", Seconds{seconds}},
-                          {"bytes_per_second", "rate", rate_of(bytes, seconds)}};
+  const Record summary = {
+      {"layers", "layers", std::uint64_t{model.layers}},
+      {"kv_heads", "KV heads", std::uint64_t{model.heads}},
+      {"head_size", "head size", std::uint64_t{model.head_size}},
+      {"mla", "MLA", options.mla},
+      {"tokens", "tokens", options.tokens},
+      {"page_tokens", "tokens in a page", std::uint64_t{model.page_tokens}},
+      {"aux_bytes", "aux row", Bytes{AuxRow::bytes}},
+      {"device", "device", std::string(name_of(options.placement.device))},
+      {"transport", "transport", decode.results.at(0).text},
+      {"bytes", "KV from prefill", Bytes{bytes}},
+      {"seconds", "time, with connecting", Seconds{seconds}},
+      {"bytes_per_second", "rate", rate_of(bytes, seconds)},
+      {"fanout", "fan-out by", options.replicated() ? options.placement.back_end() : "none"},
+      {"fanout_bytes", "KV by fan-out", Bytes{fanout_bytes}}};
   print_verified({summary, "ranks", ranks}, verified, options.run.json);
 }
 
 void run(const DemoOptions& options, const Given& given) {
   const Deadline deadline(options.run.timeout);
+  options.placement.check();
+  if (options.placement.nccl && !options.replicated())
+    throw bad_input("--nccl has nothing to fan out: it needs --mla, and a --decode-tp above 1");
   check_sizes(options);
   Child server("the bootstrap server", {"bootstrap", "--listen", "127.0.0.1:0"}, deadline);
   const std::string url = server.read_line();
@@ -313,7 +343,8 @@ std::vector<Command> demo_kv_commands() {
       .summary = "Hand a prompt's KV pages from prefill ranks to decode ranks",
       .details =
           "It starts a bootstrap server and every rank as processes, sends shuffled pages layer by layer,\n"
-          "and shows which rank has which layers and heads. The two nodes' sizes may differ.\n\n"
+          "and shows which rank has which layers and heads. The two nodes' sizes may differ. With\n"
+          "--mla the pages cross once: each decode rank receives a share, and fans it out to the rest.\n\n"
           "Example: kvferry demo kv --prefill-tp 4 --prefill-pp 3 --decode-tp 2 --layers 32",
       .flags = demo_flags(*options),
       .run = [options](const Given& given) { run(*options, given); },

@@ -29,7 +29,7 @@ Command all_commands() {
                       {.name = "bench",
                        .summary = "Measure speed between two processes or two hosts, or on a GPU",
                        .subcommands = {bench_write_command(), bench_rooms_command(), bench_kv_command(),
-                                       bench_gpu_command()}}},
+                                       bench_fanout_command(), bench_gpu_command()}}},
   };
 }
 

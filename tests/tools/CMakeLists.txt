@@ -8,3 +8,6 @@ add_dependencies(kvferry_tools_testing kvferry_command)
 kvferry_test(tools VERBS SOURCES command_test.cpp handoff_test.cpp kit_test.cpp safetensors_test.cpp
   LIBRARIES kvferry_tools_testing)
 kvferry_gpu_test(cuda_tools SOURCES gpu_test.cpp LIBRARIES kvferry_tools_testing)
+if(TARGET kvferry_nccl_double)
+  add_dependencies(test_cuda_tools kvferry_nccl_double)
+endif()

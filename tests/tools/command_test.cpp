@@ -36,6 +36,7 @@ TEST_CASE("every command has help") {
       {{"demo", "kv"}, "--prefill-pp"},
       {{"bench"}, "rooms"},
       {{"bench", "kv"}, "--workload"},
+      {{"bench", "fanout"}, "--nccl"},
       {{"bench", "write"}, "--piece-size"},
       {{"bench", "rooms"}, "--in-flight"},
   }));
@@ -63,6 +64,9 @@ TEST_CASE("bad usage exits with 2 and names the cause") {
       {{"demo", "kv", "--decode-tp", "3"}, "one must divide the other"},
       {{"demo", "kv", "--layers", "2", "--prefill-pp", "3"}, "a layer for each stage"},
       {{"demo", "kv", "--tokens", "0"}, "--tokens"},
+      {{"demo", "kv", "--device", "cuda", "--nccl"}, "--mla"},
+      {{"demo", "embeddings", "--nccl"}, "--device cuda"},
+      {{"bench", "fanout", "--pages", "0"}, "--pages"},
       {{"bench", "kv", "--workload", "405b"}, "70b-tp4-tp8"},
       {{"bench", "write", "--pieces", "0"}, "--pieces"},
       {{"bench", "write", "--piece-size", "-1"}, "--piece-size"},
@@ -82,6 +86,7 @@ TEST_CASE("the demo shows who got which rows", "[transports]") {
       joined({"demo", "embeddings", "--rows", "7", "--hidden", "9", "--items", "3", "--tp", "2"}, transport));
   CHECK(report["/transport"] == transport[1]);
   CHECK(number(report, "bytes") == 3 * 7 * 9 * 2);
+  CHECK(number(report, "whole_ranks") == 2);
   CHECK(report["/shards/5/item"] == "2");
   CHECK(report["/shards/5/rank"] == "1");
   CHECK(report["/shards/5/row_start"] == "4");
@@ -112,10 +117,22 @@ TEST_CASE("the KV demo reslices between TP and PP sizes", "[transports]") {
   CHECK(report["/ranks/3/first_head"] == "2");
 }
 
-TEST_CASE("the KV demo gives every decode rank the whole of MLA's latents") {
+TEST_CASE("the KV demo sends MLA's latents once, and fans them out to every decode rank") {
   const Json report = verified_report({"demo", "kv", "--mla", "--prefill-tp", "2", "--prefill-pp", "1",
                                        "--decode-tp", "3", "--layers", "2", "--tokens", "70"});
-  CHECK(number(report, "bytes") == 3 * 2 * 70 * 576 * 2);
+  const double once = 2 * 70 * 576 * 2;
+  CHECK(number(report, "bytes") == once);
+  CHECK(number(report, "fanout_bytes") == 2 * once);
+  CHECK(number(report, "ranks/0/bytes") + number(report, "ranks/1/bytes") ==
+        once + 3 * number(report, "aux_bytes"));
+}
+
+TEST_CASE("bench fanout reports checked pages beside a write of them") {
+  Json report = verified_report({"bench", "fanout", "--pages", "2"});
+  CHECK(report["/baseline_method"] == "one-sided write");
+  CHECK(number(report, "pieces") == 128);
+  CHECK(number(report, "piece_size") == 32768);
+  CHECK(number(report, "ratio") > 0);
 }
 
 TEST_CASE("the KV workloads have their models' pieces") {

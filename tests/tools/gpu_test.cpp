@@ -15,6 +15,22 @@ TEST_CASE("both demos move GPU memory, pulled or staged") {
   CHECK(report["/transport"] == (transport == Transport::tcp ? "tcp" : "cuda"));
 }
 
+TEST_CASE("the demos and bench fanout fan out by NCCL") {
+  const Arguments command =
+      GENERATE(Arguments{"demo", "embeddings", "--input", KVFERRY_EXAMPLE, "--tp", "3"},
+               Arguments{"demo", "kv", "--mla", "--layers", "2", "--tokens", "200", "--decode-tp", "2"},
+               Arguments{"bench", "fanout", "--pages", "1"});
+  CAPTURE(command);
+  const Result result = run(joined(command, {"--device", "cuda", "--nccl", "--json"}));
+  if (mentions(result.err, "nccl.h")) {
+    WARN("skipped: this build has no NCCL");
+    return;
+  }
+  auto report = succeeded(result).json();
+  CHECK(report["/verified"] == "true");
+  CHECK(report["/fanout"] == "nccl");
+}
+
 TEST_CASE("bench write shows a staged write beside PCIe and the link") {
   auto report = succeeded(run({"bench", "write", "--device", "cuda", "--transport", "shm", "--pieces", "64",
                                "--piece-size", "4KiB", "--json"}))

@@ -28,6 +28,8 @@ KvLayout layout_of(const KvShare& share, LocalRegion region) {
   return layout;
 }
 
+}  // namespace
+
 // Decode's pool is prefill's backwards, so pages that follow each other in one never do in the other. Both
 // must draw alike, which std::shuffle does not promise between hosts.
 PageList draw_pages(const KvShare& share) {
@@ -40,8 +42,6 @@ PageList draw_pages(const KvShare& share) {
   pages.resize(share.model.pages_for(share.tokens));
   return {std::move(pages), 0, share.tokens};
 }
-
-}  // namespace
 
 Flag tokens_flag(std::uint64_t& tokens, const std::string& preset) {
   return {"--tokens", "T", "Tokens in the prompt", into(tokens, between<std::uint64_t>(1, max_prompt_tokens)),

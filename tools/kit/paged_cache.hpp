@@ -69,6 +69,9 @@ struct KvShare {
   [[nodiscard]] std::uint64_t pool_bytes() const;
 };
 
+/// The pages that a PagedCache of this share has the prompt in.
+PageList draw_pages(const KvShare& share);
+
 /// A pool with the prompt's pages in random order. No two follow each other on both prefill and decode.
 class PagedCache {
  public:
