@@ -32,5 +32,16 @@ endfunction()
 
 kvferry_extension(_core bindings/module.cpp)
 
+# The drop-ins, and the hook that puts them in Mooncake's place.
+kvferry_extension(mooncake bindings/mooncake.cpp)
+target_compile_options(kvferry_python_mooncake PRIVATE -O2)
+add_dependencies(kvferry_python tokenspeed_transfer_engine)
+install(TARGETS tokenspeed_transfer_engine DESTINATION kvferry/lib ${for_wheel})
+file(CREATE_LINK ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} ${package}/lib SYMBOLIC)
+foreach(name kvferry_mooncake.pth kvferry_mooncake_hook.py)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/site/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
+  install(FILES site/${name} DESTINATION . ${for_wheel})
+endforeach()
+
 # nanobind's own sources are not ours to keep free of warnings.
 target_compile_options(nanobind-static PRIVATE -w)

@@ -42,6 +42,6 @@ if(KVFERRY_PYTHON)
   add_subdirectory(python)
 endif()
 # The harness comes last, because it runs the VERBS programs of the others.
-foreach(folder support control transport bootstrap engine tools install harness)
+foreach(folder support control transport bootstrap engine compat tools install harness)
   add_subdirectory(${folder})
 endforeach()

@@ -1,1 +1,1 @@
-kvferry_test(control SOURCES intake_test.cpp kv_plan_test.cpp sending_rooms_test.cpp LIBRARIES kvferry_control)
+kvferry_test(control SOURCES address_plan_test.cpp intake_test.cpp kv_plan_test.cpp sending_rooms_test.cpp LIBRARIES kvferry_control)

@@ -182,8 +182,8 @@ TEST_CASE("seventeen items pass through one slot, in the same order on every ran
   std::vector<Wanted> wanted;
   for (RoomId room = 100; room < 117; ++room) wanted.push_back({room, 1 + room % 7, cluster.server.url});
   for (Prefill* rank : cluster.ranks) rank->stage(1, wanted);
-  for (auto item = wanted.rbegin(); item != wanted.rend(); ++item)
-    cluster.encoder().begin_and_send(item->room, item->rows);
+  for (std::size_t i = wanted.size(); i-- > 0;)
+    cluster.encoder().begin_and_send(wanted[i].room, wanted[i].rows);
 
   for (std::uint32_t index = 0; index < wanted.size(); ++index) {
     REQUIRE(eventually([&] {
