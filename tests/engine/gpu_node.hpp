@@ -111,7 +111,7 @@ struct Plan {
 
 struct NodeState {
   void start(Transport transport, int device = 0) {
-    engine.emplace(EngineConfig{.transport = transport, .deadlines = {.fence = fence}});
+    engine.emplace(EngineConfig{.transport = transport, .deadlines = {.fence = fence}, .ring_budget = ring_budget});
     for (const Kind kind : {host, allocated, block, vmm}) pools.emplace_back(*engine, kind, device);
   }
 
@@ -173,6 +173,7 @@ struct NodeState {
   }
 
   std::chrono::milliseconds fence = patience;
+  std::uint64_t ring_budget = EngineConfig().ring_budget;
   std::optional<Engine> engine;
   std::vector<Pool> pools;
   std::optional<Completion> moving;

@@ -72,6 +72,22 @@ TEST_CASE("two engines in one process pull from each other") {
   }));
 }
 
+TEST_CASE("staging goes on through small buffers when nothing may be pinned") {
+  Actor<NodeState> both(Where::own_process);
+  CHECK(both.call([](NodeState& source) {
+    NodeState target;
+    for (NodeState* state : {&source, &target}) {
+      state->ring_budget = 0;
+      state->start(Transport::shm);
+    }
+    source.fill_all();
+    target.wipe_all();
+    const Plan plan{Plan::every_pair, Shape::pages};
+    source.start_moving(target.engine->address(), plan, false);
+    return source.moving->wait().landed() && target.got(plan);
+  }));
+}
+
 TEST_CASE("memory that cannot be shared is staged, unless cuda was asked for") {
   const Transport transport = GENERATE(Transport::automatic, Transport::cuda);
   Node source(transport);
@@ -160,6 +176,27 @@ TEST_CASE("a busy GPU holds up its own transfer, and not the engine") {
   target.open_gate();
   CHECK(source.finish() == Outcome());
   CHECK(target.got(block_to_vmm));
+}
+
+TEST_CASE("a peer that dies while the GPU has its transfer hurts only that transfer") {
+  const Transport transport = GENERATE(Transport::tcp, Transport::cuda);
+  Node source(transport);
+  Node target(transport);
+  REQUIRE(source.write(target, block_to_vmm) == Outcome());
+  target.hold_incoming();
+  source.start(target, vmm_to_block);
+  SECTION("the target") {
+    target.kill();
+    CHECK(source.finish().status == Status::peer_lost);
+  }
+  SECTION("the source") {
+    source.kill();
+    target.open_gate();
+    CHECK(eventually([&] { return target.call([](NodeState& state) { return state.engine->links().empty(); }); }));
+    target.wipe_all();
+    CHECK(Node(transport).write(target, block_to_vmm) == Outcome());
+    CHECK(target.got(block_to_vmm));
+  }
 }
 
 TEST_CASE("taking memory back waits for the kernels that were launched on it") {
