@@ -108,10 +108,12 @@ void FrameReader::check_hang_up() {
 }
 
 std::size_t FrameReader::read_staged(std::size_t limit) {
-  std::span<std::byte> space;
-  unless_refused([&](Incoming& incoming) { space = incoming.scatterer->space(); });
-  awaits_gpu_ = space.empty();
-  const std::size_t bytes = space.empty() ? 0 : pipe_.read(space.first(std::min(limit, space.size())));
+  std::size_t space = 0;
+  unless_refused([&](Incoming& incoming) { space = incoming.scatterer->space().size(); });
+  awaits_gpu_ = space == 0;
+  if (awaits_gpu_) return 0;
+  const std::size_t bytes =
+      pipe_.read(incoming_->scatterer->cursor(), std::min(limit, space), stores_for(incoming_->begin.bytes));
   if (bytes == 0) return 0;
   unless_refused([&](Incoming& incoming) {
     const auto entered = enter_or_throw(*incoming.access);

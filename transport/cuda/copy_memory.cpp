@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -48,10 +49,11 @@ void copy_memory(std::span<std::byte> to, std::span<const std::byte> from) {
     throw Error(Status::invalid_argument,
                 fmt::format("cannot copy {} bytes into {}", from.size(), to.size()));
   }
+  if (to.empty()) return;
   const cuda::MemoryFacts target = cuda::classify(to);
   const cuda::MemoryFacts source = cuda::classify(from);
   const cuda::Gpu* const gpu = target.gpu != nullptr ? target.gpu : source.gpu;
-  if (gpu == nullptr) return void(std::ranges::copy(from, to.begin()));
+  if (gpu == nullptr) return void(std::memmove(to.data(), from.data(), to.size()));
 
   if (source.gpu != nullptr && source.gpu != gpu) {  // Neither GPU need have access to the other.
     std::vector<std::byte> between(from.size());
@@ -67,11 +69,11 @@ void copy_memory(std::span<std::byte> to, std::span<const std::byte> from) {
   for (std::size_t at = 0; at < to.size(); at += bounce_bytes) {
     const std::size_t size = std::min(bounce_bytes, to.size() - at);
     if (source.kind == MemoryKind::host) {
-      std::copy_n(&from[at], size, bounce);
+      std::memcpy(bounce, &from[at], size);
       copier.copy(&to[at], bounce, size);
     } else {
       copier.copy(bounce, &from[at], size);
-      std::copy_n(bounce, size, &to[at]);
+      std::memcpy(&to[at], bounce, size);
     }
   }
 }

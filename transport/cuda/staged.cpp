@@ -9,23 +9,24 @@ void StagingBuffer::fit(const Walk& walk) {
   bytes = lease->bytes().first(std::min<std::uint64_t>(lease->size(), walk.left()));
 }
 
+Cursor& FlatCursor::over(std::span<std::byte> bytes) {
+  flat_.spans.front().length = bytes.size();
+  base_ = address_of(bytes.data());
+  return cursor_ = Cursor(flat_, {&base_, 1});
+}
+
 std::size_t Gatherer::ready() {
   for (; launched_ - emptied_ < buffers_.size() && walk_.left() > 0; ++launched_) {
     StagingBuffer& buffer = buffers_[launched_ % buffers_.size()];
     buffer.fit(walk_);
     walk_.move(buffer.bytes, buffer.pending);
   }
-  StagingBuffer& oldest = buffers_[emptied_ % buffers_.size()];
-  if (!oldest.pending.done()) return 0;
-  flat_.spans.front().length = oldest.bytes.size();
-  flat_base_ = address_of(oldest.bytes.data());
-  cursor_ = Cursor(flat_, {&flat_base_, 1});
-  return oldest.bytes.size();
+  return oldest().pending.done() ? oldest().bytes.size() : 0;
 }
 
 void Gatherer::consumed(std::size_t bytes) {
   if (bytes == 0) return;
-  std::span<std::byte>& unsent = buffers_[emptied_ % buffers_.size()].bytes;
+  std::span<std::byte>& unsent = oldest().bytes;
   unsent = unsent.subspan(bytes);
   if (unsent.empty()) ++emptied_;
 }

@@ -26,24 +26,34 @@ struct StagingBuffer {
   Pending pending;
 };
 
+/// Lets a pipe copy a pinned buffer with the code that it has for host memory.
+class FlatCursor {
+ public:
+  Cursor& over(std::span<std::byte> bytes);
+
+ private:
+  Pieces flat_{.groups = {{.fields = 1, .spans = 1}}, .fields = {{}}, .spans = {{}}};
+  std::uint64_t base_ = 0;
+  Cursor cursor_;
+};
+
 class Gatherer {
  public:
   explicit Gatherer(Access& source) : walk_(source, Walk::Way::gather) {}
 
   /// How many of the next bytes have come from the GPU. cursor() then reads them.
   std::size_t ready();
-  Cursor& cursor() { return cursor_; }
+  Cursor& cursor() { return flat_.over(oldest().bytes); }
   void consumed(std::size_t bytes);
 
  private:
+  StagingBuffer& oldest() { return buffers_[emptied_ % buffers_.size()]; }
+
   Walk walk_;
   std::array<StagingBuffer, staging_depth> buffers_;
   std::size_t launched_ = 0;  // Buffers ever, like the next.
   std::size_t emptied_ = 0;
-
-  Pieces flat_{.groups = {{.fields = 1, .spans = 1}}, .fields = {{}}, .spans = {{}}};
-  std::uint64_t flat_base_ = 0;
-  Cursor cursor_;
+  FlatCursor flat_;
 };
 
 class Scatterer {
@@ -53,6 +63,7 @@ class Scatterer {
 
   /// Where the next bytes go. Empty while the GPU has every buffer.
   std::span<std::byte> space();
+  Cursor& cursor() { return flat_.over(space_); }
   void filled(std::size_t bytes);
 
  private:
@@ -60,6 +71,7 @@ class Scatterer {
   std::array<StagingBuffer, staging_depth> buffers_;
   std::size_t launched_ = 0;
   std::span<std::byte> space_;
+  FlatCursor flat_;
 };
 
 }  // namespace kvferry::cuda
