@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <vector>
 
 #include "support/log.hpp"
@@ -34,6 +35,8 @@ void check(const VerbsConfig& config) {
 
 // It fails once anything else in the process has registered memory, which must not stop us.
 void protect_from_fork(const Api& api) {
+  static std::mutex mutex;  // libibverbs has none around this, and engines may start on several threads.
+  const std::lock_guard lock(mutex);
   if (api.is_fork_initialized != nullptr && api.is_fork_initialized() != IBV_FORK_DISABLED) return;
   if (const int error = api.fork_init(); error != 0) {
     log::warning(
