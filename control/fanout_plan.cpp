@@ -169,8 +169,8 @@ void add_span(Pieces& side, LocalRegion region, std::uint64_t offset, std::uint6
 struct Rows {
   const SlotPool& pool;
   LocalRegion whole;
-  std::uint64_t offset;
-  std::uint64_t row_bytes;
+  std::uint64_t offset = 0;
+  std::uint64_t row_bytes = 0;
 };
 
 void add_rows(Plan& plan, Place place, const LandedItem& item, const Rows& rows) {

@@ -83,7 +83,7 @@ void Mesh::spread_failure() {
 // The answer to a question shows that what went before it has arrived.
 void Mesh::await_delivery() {
   await_others(
-      [](Link& link, auto done) {
+      [](Link& link, const auto& done) {
         if (link.transport() == Transport::automatic) return done({});
         link.describe({0}, [done](const Outcome& outcome, const auto&) { done(outcome); });
       },

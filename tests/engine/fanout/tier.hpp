@@ -57,7 +57,7 @@ struct Origin {
 class Tier : public Store {
  public:
   /// Registers it with the rank's group.
-  Tier(Rank& rank, const std::string& name, const Shape& shape, Memory memory = Memory::usual);
+  Tier(Rank& rank, const std::string& name, const Shape& of, Memory memory = Memory::usual);
 
   /// Whether `blocks` hold the origin's, and every other byte is a guard.
   [[nodiscard]] bool holds_only(const Blocks& blocks, const Origin& origin) const;
