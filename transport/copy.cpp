@@ -59,23 +59,22 @@ void stream(const Move& move) {
   if (tail > 0) std::memcpy(move.to + head + body, move.from + head + body, tail);
 }
 
-// The hardware finds a run only after a few misses, which for a small piece is most of it.
-void prefetch(const Move& move, bool streaming) {
-  constexpr std::size_t read_reach = 1024;
-  constexpr std::size_t write_reach = 256;
-  for (std::size_t at = 0; at < std::min(move.length, read_reach); at += line)
-    __builtin_prefetch(move.from + at);
-  if (streaming) {  // Only for its address translation, which a streaming store would wait for.
-    if (move.length > read_reach) __builtin_prefetch(move.to, 0, 0);
-    return;
+// The hardware finds a run only after a few misses, which for a small piece is most of it. Forced inline,
+// because GCC drops calls to a function that does nothing but prefetch.
+[[gnu::always_inline]] inline void prefetch(const Move& move, bool streaming) {
+  constexpr std::size_t reach = 1024;
+  for (std::size_t at = 0; at < std::min(move.length, reach); at += line) __builtin_prefetch(move.from + at);
+  if (move.length > reach) {
+    // Long copies write whole lines without reading them, so only the address translation is worth having.
+    if (streaming) __builtin_prefetch(move.to, 0, 0);
+  } else if (!streaming) {
+    for (std::size_t at = 0; at < move.length; at += line) __builtin_prefetch(move.to + at, 1);
   }
-  for (std::size_t at = 0; at < std::min(move.length, write_reach); at += line)
-    __builtin_prefetch(move.to + at, 1);
 }
 
 // Makes the moves that `next` gives, until one is empty, looking a few ahead.
 void run(auto next, Stores stores) {
-  constexpr std::size_t ahead = 8;
+  constexpr std::size_t ahead = 16;
   const bool streaming = stores == Stores::streaming && stream_lines != nullptr;
   std::array<Move, ahead> waiting;  // NOLINT(*-member-init): each is written before it is read.
   const auto make = [&](const Move& move) {
