@@ -1,5 +1,7 @@
 #include "kvferry/address_engine.hpp"
 
+#include <unistd.h>
+
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -58,6 +60,7 @@ class AddressEngine::Impl {
  public:
   explicit Impl(const EngineConfig& config) : timeout_(config.deadlines.transfer), engine_(config) {}
 
+  [[nodiscard]] bool is_ours() const { return getpid() == process_; }
   [[nodiscard]] std::uint16_t port() const { return parse_address(engine_.address()).port; }
 
   void add(std::span<const std::uint64_t> addresses, std::span<const std::uint64_t> sizes) {
@@ -179,6 +182,7 @@ class AddressEngine::Impl {
     return {.timeout = timeout_ + std::chrono::milliseconds(bytes / bytes_per_millisecond)};
   }
 
+  const pid_t process_ = getpid();
   const std::chrono::milliseconds timeout_;
   std::mutex registering_;
   std::unordered_map<std::uint64_t, Region>
@@ -224,6 +228,7 @@ AddressEngine::~AddressEngine() = default;
 
 AddressEngine::Impl& AddressEngine::opened() const {
   require(impl_ != nullptr, "the engine has not been initialised");
+  require(impl_->is_ours(), "the engine belongs to the process that this one was forked from");
   return *impl_;
 }
 

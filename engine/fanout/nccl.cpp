@@ -59,7 +59,7 @@ class Ring {
   std::pair<std::optional<Outcome>, bool> state_of(const Job& job);
   /// Ends jobs that nobody polls, so that a dead rank does not hold the GPU, nor a finished job its regions.
   void watch(const std::stop_token& stop);
-  /// Whether the stream has run all our work.
+  /// Whether the stream has run all our work and, within a moment, whatever else a borrowed one holds.
   bool drained();
   /// Frees everything. The stream has drained.
   void close();
@@ -150,6 +150,8 @@ std::shared_ptr<Job> Ring::start(std::uint64_t call, Plan plan) {
   update();
   auto job = std::make_shared<Job>();
   job->deadline = mesh_->deadline();
+  job->outcome = failure_;
+  if (failure_) return job;  // The stream may be stuck, so nothing more goes on it.
   job->finished.emplace(stream_->gpu());
   Registry& registry = mesh_->hub().registry();
   packer_->prepare(job->source.emplace(registry, std::move(plan.source)));
@@ -212,6 +214,8 @@ void Ring::issue(Job& job, const std::vector<Share>& shares, const std::vector<s
       }
       group.push_back({shares[i].root, ours ? from : to, to, range.end - range.begin});
     }
+    // A side that is used in place has not been looked at since we began to wait for the other ranks.
+    if (job.revoked()) throw Error(Access::revoked_outcome());
     communicator_->broadcast(group, *stream_);
     await(job.deadline, [&] { return !communicator_->busy(); });
     for (const auto& [from, i] : packed)
@@ -260,20 +264,32 @@ void Ring::watch(const std::stop_token& stop) {
 bool Ring::drained() {
   const std::lock_guard lock(mutex_);
   update();
-  return held_.empty();
+  if (owned_ || !held_.empty()) return held_.empty();
+  // Freeing waits for the stream, where the framework's own collective may wait for a dead rank.
+  try {
+    const cuda::Event reached(stream_->gpu());
+    reached.record(*stream_);
+    poll_until(
+        [&, deadline = Clock::now() + closing_time] { return reached.done() || Clock::now() > deadline; });
+    return reached.done();
+  } catch (const Error&) {
+    return true;  // A GPU that has faulted runs nothing more.
+  }
 }
 
 void Ring::close() {
   const std::lock_guard lock(mutex_);
   try {
     // Destroying a communicator waits for the host's other ranks without a limit, and aborting it does not.
-    if (owned_ && mesh_->bid_farewell(Clock::now() + closing_time)) {
+    if (owned_ && !failure_) {
+      if (!mesh_->bid_farewell(Clock::now() + closing_time))
+        throw Error(Status::peer_lost, "it has left the group");
       communicator_->finalize();
       await(mesh_->deadline(), [&] { return !communicator_->busy(); });
       communicator_->destroy();
     }
   } catch (const Error& error) {
-    log::debug("aborting the communicator: {}", error.what());
+    fail(error.outcome());  // So that the others abort too.
   }
   communicator_.reset();
   packer_.reset();
@@ -300,7 +316,7 @@ class NcclFanout final : public GroupCompletion::State {
 };
 
 void keep_for_ever(std::shared_ptr<Ring> ring) {
-  log::warning("a borrowed stream has not finished a failed fan-out, so its buffers are never freed");
+  log::warning("a borrowed stream has not finished its work, so its group's buffers are never freed");
   static std::mutex mutex;
   static auto& kept = *new std::vector<std::shared_ptr<Ring>>;
   const std::lock_guard lock(mutex);

@@ -130,6 +130,33 @@ def test_a_paused_peer_costs_only_the_timeout(write, monkeypatch):
         assert not far.pool()[:8].any()
 
 
+def test_a_forked_child_is_refused_and_the_parent_goes_on(write, capfd):
+    with Target() as far:
+        assert write(far.session, far.base) == 0
+        if (child := os.fork()) == 0:
+            os._exit(-write(far.session, far.base))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        assert "forked" in only_line(capfd)
+        assert write(far.session, far.base) == 0
+
+
+def test_the_interpreter_may_exit_under_daemon_threads():
+    code = """
+import threading
+from mooncake_target import start_engine
+engine, busy = start_engine(), threading.Barrier(5)
+def probe():
+    busy.wait()
+    while True:
+        engine.send_probe(f"127.0.0.1:{engine.get_rpc_port()}")
+for _ in range(4):
+    threading.Thread(target=probe, daemon=True).start()
+busy.wait()
+engine.send_probe(f"127.0.0.1:{engine.get_rpc_port()}")
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True, timeout=60)
+
+
 def test_misuse_fails_and_says_why(capfd):
     engine = TransferEngine()
     assert engine.register_memory(4096, 1) == -1

@@ -51,6 +51,20 @@ TEST_CASE("memory that is unregistered under a borrowed stream fails the fan-out
   });
 }
 
+TEST_CASE("a group can be destroyed while the framework's own work is stuck on its borrowed stream") {
+  run({.back_end = BackEnd::borrowed_nccl, .size = 2}, [](Rank& rank) {
+    warm_up(rank);
+    Gate gate(borrowed_stream(rank));
+    const cuda::Event behind_the_gate(borrowed_stream(rank).gpu());
+    behind_the_gate.record(borrowed_stream(rank));
+    rank.group.reset();
+    expect(!behind_the_gate.done());
+    rank.meet();
+    gate.open();
+    std::_Exit(0);  // The group's buffers are kept for good, which the double would report at exit.
+  });
+}
+
 TEST_CASE("NCCL calls follow the bytes, not the blocks and layers, and the calling thread makes them") {
   const auto counter = [] {
     return reinterpret_cast<long (*)()>(Library(cuda::nccl_library).find("kvferry_double_broadcasts"));
