@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "bootstrap/http_client.hpp"
+#include "support/interrupt.hpp"
 
 namespace kvferry::bootstrap {
 
@@ -46,10 +47,12 @@ std::vector<std::string> meet(const Address& server, const Secret& secret, const
     return Call{"/groups", body, on_reply, on_failure};
   });
   loop.post([&] { line.wake(); });
-  std::unique_lock lock(mutex);
-  changed.wait_until(lock, deadline, [&] { return ended; });
-  lock.unlock();
+  const bool in_time = wait_unless_interrupted(deadline, [&](Time until) {
+    std::unique_lock lock(mutex);
+    return changed.wait_until(lock, until, [&] { return ended; });
+  });
   loop.finish([] { return true; });
+  if (!in_time && Interruptible::interrupted()) outcome = interrupted_outcome();
   if (outcome.landed()) return roll.cards;
   throw Error(outcome.status,
               fmt::format("cannot form the group '{}': {}", printable(attendance.group), outcome.reason));

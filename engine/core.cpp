@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "engine/room_side.hpp"
+#include "engine/waiting.hpp"
 #include "support/log.hpp"
 
 namespace kvferry {
@@ -17,11 +18,13 @@ EngineCore::EngineCore(const EngineConfig& config) : process_(getpid()), hub_(co
 }
 
 void EngineCore::close() {
-  std::unique_lock lock(mutex_);
-  const auto all = sides_;
-  lock.unlock();
-  for (const auto& side : *all) side->end_all({Status::cancelled, "the engine was closed"});
-  hub_.close();
+  std::call_once(closed_, [this] {
+    std::unique_lock lock(mutex_);
+    const auto all = sides_;
+    lock.unlock();
+    for (const auto& side : *all) side->end_all({Status::cancelled, "the engine was closed"});
+    hub_.close();
+  });
 }
 
 bool EngineCore::leak_if_forked(std::shared_ptr<void> object) const {
@@ -125,7 +128,7 @@ Outcome EngineCore::notify(Notification notification) {
 std::vector<Notification> EngineCore::take_notifications(std::chrono::milliseconds timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
   while (true) {
-    const bool came = timeout.count() > 0 && hub_.reactor().wait(notified_, deadline);
+    const bool came = timeout.count() > 0 && wait_for(hub_.reactor(), notified_, deadline);
     const std::lock_guard lock(mutex_);
     if (came && notifications_.empty()) continue;  // Another thread took them.
     notified_.reset();

@@ -43,6 +43,7 @@ class EngineCore final : private LinkUser {
   void dismiss(const Guest& guest);
 
   std::vector<Notification> take_notifications(std::chrono::milliseconds timeout);
+  int notification_descriptor() { return notified_.descriptor(); }
 
   /// A forked child has none of the threads, and its locks may be held for ever. So there, instead of being
   /// closed, `object` is kept alive until the process ends. Returns whether that is so.
@@ -59,6 +60,7 @@ class EngineCore final : private LinkUser {
   std::vector<std::shared_ptr<Guest>> guests();
 
   const pid_t process_;
+  std::once_flag closed_;
   std::mutex mutex_;
   std::shared_ptr<const Sides> sides_ = std::make_shared<Sides>();
   std::vector<std::shared_ptr<Guest>> guests_;

@@ -46,7 +46,9 @@ std::string_view version() { return KVFERRY_VERSION; }
 Engine::Engine(const EngineConfig& config)
     : core_(std::make_shared<EngineCore>(config)), address_(core_->hub().address().text()) {}
 
-Engine::~Engine() {
+Engine::~Engine() { close(); }
+
+void Engine::close() {
   if (!core_->leak_if_forked(core_)) core_->close();
 }
 
@@ -61,8 +63,14 @@ Region Engine::register_memory(void* data, std::size_t size, std::string name) {
 }
 
 Region Engine::allocate(std::size_t size, std::string name) {
+  std::shared_ptr<void> mapping;
+  return allocate(size, std::move(name), mapping);
+}
+
+Region Engine::allocate(std::size_t size, std::string name, std::shared_ptr<void>& mapping) {
   check_region(size, name);
   const auto allocation = std::make_shared<Allocation>(size);
+  mapping = allocation;
   return make_region(core_, allocation->mapping.bytes(), std::move(name), allocation);
 }
 
@@ -71,6 +79,8 @@ Peer Engine::peer(std::string_view address) { return {core_, parse_address(addre
 std::vector<Notification> Engine::notifications(std::chrono::milliseconds timeout) {
   return core_->take_notifications(timeout);
 }
+
+int Engine::notification_descriptor() { return core_->notification_descriptor(); }
 
 std::vector<LinkInfo> Engine::links() const {
   std::vector<LinkInfo> open;

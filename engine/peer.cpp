@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "engine/core.hpp"
+#include "engine/waiting.hpp"
+#include "kvferry/ready.hpp"
 
 namespace kvferry {
 
@@ -13,11 +15,14 @@ struct Completion::State {
   void finish(Outcome result) {
     outcome = std::move(result);
     ended.set();
+    if (told) told->set();
   }
 
   const std::shared_ptr<EngineCore> core;
   Outcome outcome;
   Event ended;
+  std::optional<Ready> told;  // Only for a Completion, so that blocking calls do not pay for it.
+  std::weak_ptr<Link> link;
 };
 
 namespace {
@@ -30,6 +35,7 @@ std::shared_ptr<State> start(const std::shared_ptr<EngineCore>& core, const std:
                              Direction direction, const Batch& batch, std::shared_ptr<const Batch> owner,
                              const TransferOptions& options) {
   auto state = std::make_shared<State>(core);
+  if (owner) state->told.emplace();
   Hub& hub = core->hub();
   if (options.notification.size() > (direction == Direction::write ? Mark::max_note_bytes : 0)) {
     state->finish(
@@ -39,23 +45,28 @@ std::shared_ptr<State> start(const std::shared_ptr<EngineCore>& core, const std:
     state->finish({});
   } else {
     Mark mark{.note = options.notification};
-    hub.link_to(address)->submit(
-        {.direction = direction,
-         .local = &batch.local(),
-         .remote = &batch.remote(),
-         .owner = std::move(owner),
-         .mark = std::move(mark),
-         .deadline = deadline_after(options.timeout.value_or(hub.config().deadlines.transfer)),
-         .done = [state](Outcome outcome) { state->finish(std::move(outcome)); }});
+    const std::shared_ptr<Link> link = hub.link_to(address);
+    state->link = link;
+    link->submit({.direction = direction,
+                  .local = &batch.local(),
+                  .remote = &batch.remote(),
+                  .owner = std::move(owner),
+                  .mark = std::move(mark),
+                  .deadline = deadline_after(options.timeout.value_or(hub.config().deadlines.transfer)),
+                  .done = [state](Outcome outcome) { state->finish(std::move(outcome)); }});
   }
   return state;
 }
 
 Outcome run(const std::shared_ptr<EngineCore>& core, const std::string& address, Direction direction,
             const Batch& batch, const TransferOptions& options) {
-  Reactor::Waiter waiter(core->hub().reactor());
+  Reactor& reactor = core->hub().reactor();
+  std::optional<Reactor::Waiter> waiter(std::in_place, reactor);
   const auto state = start(core, address, direction, batch, nullptr, options);
-  waiter.wait(state->ended);
+  if (!wait_for(reactor, waiter, state->ended)) {
+    if (const auto link = state->link.lock()) link->close(interrupted_outcome());
+    reactor.wait(state->ended);
+  }
   return state->outcome;
 }
 
@@ -63,7 +74,7 @@ Outcome run(const std::shared_ptr<EngineCore>& core, const std::string& address,
 void await(const std::shared_ptr<EngineCore>& core, auto ask) {
   const auto state = std::make_shared<State>(core);
   ask([state](const Outcome& outcome) { state->finish(outcome); });
-  core->hub().reactor().wait(state->ended);
+  if (!wait_for(core->hub().reactor(), state->ended)) throw Error(interrupted_outcome());
   if (!state->outcome.landed()) throw Error(state->outcome);
 }
 
@@ -84,17 +95,25 @@ Outcome Completion::wait() const {
   return state_->outcome;
 }
 
+std::optional<Outcome> Completion::wait(std::chrono::milliseconds timeout) const {
+  wait_for(state_->core->hub().reactor(), state_->ended, deadline_after(timeout));
+  return poll();
+}
+
+void Completion::then(std::function<void()> callback) const { state_->told->then(std::move(callback)); }
+
 std::vector<RemoteRegion> Peer::regions() const {
-  std::vector<RemoteRegion> regions;
+  const auto regions =
+      std::make_shared<std::vector<RemoteRegion>>();  // The answer may outlive an interruption.
   await(core_, [&](const auto& done) {
     open_link(core_, address_)
-        ->describe({}, [&regions, done](const Outcome& outcome, std::vector<RegionFacts> all) {
+        ->describe({}, [regions, done](const Outcome& outcome, std::vector<RegionFacts> all) {
           for (RegionFacts& facts : all)
-            regions.push_back({facts.id, facts.size, facts.address, std::move(facts.name)});
+            regions->push_back({facts.id, facts.size, facts.address, std::move(facts.name)});
           done(outcome);
         });
   });
-  return regions;
+  return std::move(*regions);
 }
 
 RemoteRegion Peer::region(std::string_view name) const {

@@ -7,7 +7,8 @@ namespace kvferry {
 
 RoomSender::RoomSender(Engine& engine, const SenderConfig& config)
     : side_(SendingSide::open(engine.core(), config)) {}
-RoomSender::~RoomSender() { side_->close({Status::cancelled, "the sender was closed"}); }
+RoomSender::~RoomSender() { close(); }
+void RoomSender::close() { side_->close({Status::cancelled, "the sender was closed"}); }
 
 bool RoomSender::begin(RoomId room) { return side_->begin(room); }
 void RoomSender::fail(RoomId room, std::string reason) { side_->fail(room, std::move(reason)); }
@@ -17,7 +18,8 @@ int RoomSender::descriptor() { return side_->descriptor(); }
 std::vector<OpenRoom> RoomSender::open_rooms() const { return side_->open_rooms(); }
 
 RoomReceiver::RoomReceiver(std::shared_ptr<ReceivingSide> side) : side_(std::move(side)) {}
-RoomReceiver::~RoomReceiver() { side_->close({Status::cancelled, "the receiver was closed"}); }
+RoomReceiver::~RoomReceiver() { close(); }
+void RoomReceiver::close() { side_->close({Status::cancelled, "the receiver was closed"}); }
 
 Poll RoomReceiver::poll() { return side_->poll(); }
 bool RoomReceiver::wait(std::chrono::milliseconds timeout) { return side_->wait(timeout); }

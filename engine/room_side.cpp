@@ -1,5 +1,6 @@
 #include "engine/room_side.hpp"
 
+#include "engine/waiting.hpp"
 #include "support/log.hpp"
 
 namespace kvferry {
@@ -12,6 +13,14 @@ void RoomSide::end_all(const Outcome& outcome) {
 
 void RoomSide::close(const Outcome& outcome) {
   if (core_->leak_if_forked(shared_from_this())) return;
+  std::call_once(left_, [&] { leave(outcome); });
+}
+
+bool RoomSide::wait(std::chrono::milliseconds timeout) {
+  return wait_for(hub().reactor(), news_, deadline_after(timeout));
+}
+
+void RoomSide::leave(const Outcome& outcome) {
   end_all(outcome);
   // A fence ends every room well within this, unless the device itself has stopped answering.
   const auto patience = hub().config().deadlines.fence + std::chrono::seconds(60);

@@ -32,9 +32,7 @@ class RoomSide : public std::enable_shared_from_this<RoomSide> {
   /// Also waits until the caller's memory is out of use, and leaves the engine.
   void close(const Outcome& outcome);
 
-  bool wait(std::chrono::milliseconds timeout) {
-    return hub().reactor().wait(news_, deadline_after(timeout));
-  }
+  bool wait(std::chrono::milliseconds timeout);
   int descriptor() { return news_.descriptor(); }
 
  protected:
@@ -68,10 +66,12 @@ class RoomSide : public std::enable_shared_from_this<RoomSide> {
   Event news_;
 
  private:
+  void leave(const Outcome& outcome);
   void follow_up(std::unique_lock<std::mutex>& lock);
   void perform(control::Action& action);
 
   const std::shared_ptr<EngineCore> core_;
+  std::once_flag left_;
   std::mutex mutex_;
   std::optional<Outcome> ending_;
   control::Actions queued_;

@@ -17,7 +17,8 @@ class GroupCompletion::State {
   virtual ~State() = default;
 
   virtual std::optional<Outcome> poll() = 0;
-  virtual Outcome wait() = 0;
+  /// False at the deadline.
+  virtual bool wait_until(Clock::time_point deadline) = 0;
   virtual bool memory_held() { return !poll(); }
 };
 

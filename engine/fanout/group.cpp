@@ -7,6 +7,7 @@
 #include "control/kv_layout.hpp"
 #include "engine/fanout/back_end.hpp"
 #include "engine/fanout/sharing.hpp"
+#include "support/interrupt.hpp"
 
 namespace kvferry {
 namespace {
@@ -18,6 +19,11 @@ std::vector<std::vector<T>> by_rank(const fanout::Bodies& bodies) {
   std::vector<std::vector<T>> lists(bodies.size());
   std::ranges::transform(bodies, lists.begin(), wire::decode<std::vector<T>>);
   return lists;
+}
+
+bool wait_for(GroupCompletion::State& running, Clock::time_point deadline) {
+  return wait_unless_interrupted(deadline,
+                                 [&](Clock::time_point until) { return running.wait_until(until); });
 }
 
 }  // namespace
@@ -41,9 +47,13 @@ struct Group::Impl {
     try {
       return prepare(call);
     } catch (const Error& error) {
-      mesh->say({call}, {.outcome = error.outcome()}, Clock::time_point::max(), [](const auto&...) {});
+      refuse(call, error.outcome());
       throw;
     }
+  }
+
+  void refuse(std::uint64_t call, const Outcome& reason) const {
+    mesh->say({call}, {.outcome = reason}, Clock::time_point::max(), [](const auto&...) {});
   }
 
   GroupCompletion start(auto make_plan) {
@@ -96,8 +106,17 @@ struct Group::Impl {
 };
 
 std::optional<Outcome> GroupCompletion::poll() const { return state_->poll(); }
-Outcome GroupCompletion::wait() const { return state_->wait(); }
 bool GroupCompletion::memory_held() const { return state_->memory_held(); }
+
+Outcome GroupCompletion::wait() const {
+  state_->wait_until(Clock::time_point::max());
+  return *poll();
+}
+
+std::optional<Outcome> GroupCompletion::wait(std::chrono::milliseconds timeout) const {
+  wait_for(*state_, deadline_after(timeout));
+  return poll();
+}
 
 Group::Group(Engine& engine, const GroupConfig& config) {
   if (config.size > GroupConfig::max_size || config.rank >= config.size) {
@@ -111,7 +130,11 @@ Group::Group(Engine& engine, const GroupConfig& config) {
 
 Group::~Group() {
   if (impl_->core->leak_if_forked(impl_)) return;
-  for (const fanout::Running& running : impl_->open) running->wait();
+  for (const fanout::Running& running : impl_->open) {
+    if (wait_for(*running, Clock::time_point::max())) continue;
+    impl_->mesh->fail(fanout::from_rank(rank(), interrupted_outcome()));
+    running->wait_until(Clock::time_point::max());
+  }
   impl_->back_end.reset();
   impl_->mesh->leave();
 }
@@ -138,6 +161,11 @@ GroupCompletion Group::reassemble(const EmbeddingReceiverConfig& config, std::sp
 GroupCompletion Group::replicate(const std::string& cache, const KvRequest& request,
                                  std::optional<LayerRange> layers) {
   return impl_->start([&] { return plan_replication(impl_->place, impl_->caches, cache, request, layers); });
+}
+
+void Group::refuse(const Outcome& reason) {
+  if (reason.landed()) throw Error(Status::invalid_argument, "a refusal needs the status of a failure");
+  impl_->refuse(impl_->mesh->next_call(), reason);
 }
 
 Agreement Group::agree(const Poll& mine) { return impl_->agree(mine); }

@@ -23,9 +23,8 @@ class HostFanout final : public GroupCompletion::State, public std::enable_share
 
   std::optional<Outcome> poll() override { return ended_.is_set() ? std::optional(outcome_) : std::nullopt; }
 
-  Outcome wait() override {
-    mesh_->hub().reactor().wait(ended_);
-    return outcome_;
+  bool wait_until(Clock::time_point deadline) override {
+    return mesh_->hub().reactor().wait(ended_, deadline);
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "bootstrap/client.hpp"
 #include "bootstrap/meet.hpp"
+#include "engine/waiting.hpp"
 
 namespace kvferry::fanout {
 namespace {
@@ -168,13 +169,17 @@ Bodies Mesh::exchange(RoundId round, const Word& word, Clock::time_point deadlin
     Event known;
   };
   const auto result = std::make_shared<Result>();
-  Reactor::Waiter waiter(hub().reactor());
+  Reactor& reactor = hub().reactor();
+  std::optional<Reactor::Waiter> waiter(std::in_place, reactor);
   say(round, word, deadline, [result](const Outcome& outcome, const Bodies& bodies) {
     result->outcome = outcome;
     result->bodies = bodies;
     result->known.set();
   });
-  waiter.wait(result->known);
+  if (!wait_for(reactor, waiter, result->known)) {
+    fail(from_rank(rank(), interrupted_outcome()));
+    reactor.wait(result->known);
+  }
   if (!result->outcome.landed()) throw Error(result->outcome);
   return std::move(result->bodies);
 }

@@ -10,6 +10,7 @@
 
 #include "engine/fanout/back_end.hpp"
 #include "engine/fanout/packing.hpp"
+#include "support/interrupt.hpp"
 #include "support/log.hpp"
 
 namespace kvferry::fanout {
@@ -118,7 +119,10 @@ void Ring::connect(const NcclConfig& config) {
                                owned_ ? "an owned" : "a borrowed", version, config.buffer_bytes)},
                   deadline);
   if (owned_) communicator_.emplace(gpu, id, mesh_->size(), mesh_->rank());
-  await(deadline, [&] { return !communicator_->busy(); });
+  await(deadline, [&] {
+    if (Interruptible::interrupted()) throw Error(interrupted_outcome());
+    return !communicator_->busy();
+  });
 }
 
 void Ring::check(Clock::time_point deadline) const {
@@ -304,10 +308,10 @@ class NcclFanout final : public GroupCompletion::State {
   std::optional<Outcome> poll() override { return ring_->state_of(*job_).first; }
   bool memory_held() override { return ring_->state_of(*job_).second; }
 
-  Outcome wait() override {
-    std::optional<Outcome> outcome;
-    poll_until([&] { return (outcome = poll()).has_value(); });
-    return *outcome;
+  bool wait_until(Clock::time_point deadline) override {
+    bool ended = false;
+    poll_until([&] { return (ended = poll().has_value()) || Clock::now() >= deadline; });
+    return ended;
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -46,6 +47,10 @@ class KVFERRY_API Completion {
 
   [[nodiscard]] std::optional<Outcome> poll() const;
   [[nodiscard]] Outcome wait() const;
+  /// Nothing after `timeout`; the transfer carries on.
+  [[nodiscard]] std::optional<Outcome> wait(std::chrono::milliseconds timeout) const;
+  /// Calls back once there is an outcome: now, or on a thread of the engine, which it must not hold up.
+  void then(std::function<void()> callback) const;
 
  private:
   std::shared_ptr<State> state_;
@@ -106,6 +111,10 @@ class KVFERRY_API Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
+  /// Does what the destructor does, while other threads may still use the engine. Later transfers and rooms
+  /// end as cancelled.
+  void close();
+
   /// HOST:PORT, as peers should dial it.
   [[nodiscard]] const std::string& address() const { return address_; }
 
@@ -114,12 +123,16 @@ class KVFERRY_API Engine {
   [[nodiscard]] Region register_memory(void* data, std::size_t size, std::string name = {});
   /// Zeroed, registered memory, which a peer on this host copies from directly. Throws Error.
   [[nodiscard]] Region allocate(std::size_t size, std::string name = {});
+  /// The same, and the memory stays mapped after the Region has gone, for as long as `mapping` lives.
+  [[nodiscard]] Region allocate(std::size_t size, std::string name, std::shared_ptr<void>& mapping);
 
   /// Throws Error if `address` is not HOST:PORT. Does not connect yet.
   [[nodiscard]] Peer peer(std::string_view address);
 
   /// Takes the notifications that have arrived, waiting up to `timeout` for the first.
   [[nodiscard]] std::vector<Notification> notifications(std::chrono::milliseconds timeout = {});
+  /// Readable while there are notifications. Poll it; do not read or close it.
+  [[nodiscard]] int notification_descriptor();
 
   [[nodiscard]] std::vector<LinkInfo> links() const;
   [[nodiscard]] EngineStats stats() const;

@@ -72,6 +72,8 @@ class KVFERRY_API GroupCompletion {
   /// `landed` means that this rank's part is done, on the GPU too.
   [[nodiscard]] std::optional<Outcome> poll() const;
   [[nodiscard]] Outcome wait() const;
+  /// Nothing after `timeout`; the fan-out carries on.
+  [[nodiscard]] std::optional<Outcome> wait(std::chrono::milliseconds timeout) const;
   /// True until there is an outcome. After a failure on a borrowed stream, true until that stream has run.
   [[nodiscard]] bool memory_held() const;
 
@@ -122,6 +124,9 @@ class KVFERRY_API Group {
   /// Gives every rank the others' shares. `request` is the whole one that share_of() was given.
   [[nodiscard]] GroupCompletion replicate(const std::string& cache, const KvRequest& request,
                                           std::optional<LayerRange> layers = {});
+
+  /// Takes the place of a collective call that this rank cannot make, so that it fails on the others too.
+  void refuse(const Outcome& reason);
 
   // These block until every rank has called, and throw Error if one does not.
 

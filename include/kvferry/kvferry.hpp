@@ -7,5 +7,6 @@
 #include "kvferry/fanout.hpp"
 #include "kvferry/gpu.hpp"
 #include "kvferry/gpu_mover.hpp"
+#include "kvferry/interrupt.hpp"
 #include "kvferry/kv.hpp"
 #include "kvferry/vmm.hpp"

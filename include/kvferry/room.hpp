@@ -84,7 +84,7 @@ struct OpenRoom {
 };
 
 /// An engine has at most one sender, of any kind, at a time. Destroying it cancels its rooms and waits until
-/// their sources are free. Only wait() and the destructor block.
+/// their sources are free. Only wait(), close() and the destructor block.
 class KVFERRY_API RoomSender {
  public:
   RoomSender(const RoomSender&) = delete;
@@ -104,6 +104,8 @@ class KVFERRY_API RoomSender {
   [[nodiscard]] int descriptor();
   /// What each room that was begun is waiting for, by room.
   [[nodiscard]] std::vector<OpenRoom> open_rooms() const;
+  /// Does what the destructor does, while other threads may still call. Later rooms end as cancelled.
+  void close();
 
  protected:
   RoomSender(Engine& engine, const SenderConfig& config);
@@ -112,8 +114,8 @@ class KVFERRY_API RoomSender {
   const std::shared_ptr<SendingSide> side_;
 };
 
-/// Destroying a receiver cancels its requests and waits until nothing can write their memory. Only wait() and
-/// the destructor block.
+/// Destroying a receiver cancels its requests and waits until nothing can write their memory. Only wait(),
+/// close() and the destructor block.
 class KVFERRY_API RoomReceiver {
  public:
   RoomReceiver(const RoomReceiver&) = delete;
@@ -130,6 +132,8 @@ class KVFERRY_API RoomReceiver {
   [[nodiscard]] int descriptor();
   /// What each room is waiting for, by room. One with several senders gives the earliest of their stages.
   [[nodiscard]] std::vector<OpenRoom> open_rooms() const;
+  /// Does what the destructor does, while other threads may still call. Later rooms end as cancelled.
+  void close();
 
  protected:
   explicit RoomReceiver(std::shared_ptr<ReceivingSide> side);

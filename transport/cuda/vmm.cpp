@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "kvferry/detail/wire.hpp"
+#include "support/interrupt.hpp"
 #include "support/passing.hpp"
 #include "transport/cuda/sharing.hpp"
 #include "transport/event.hpp"
@@ -23,8 +24,9 @@ void await(int socket, short events, Clock::time_point deadline) {
   if (left <= milliseconds::zero()) {
     throw Error(Status::timed_out, "the peer did not pass or take the descriptors of GPU memory in time");
   }
+  if (Interruptible::interrupted()) throw Error(interrupted_outcome());
   pollfd watched{socket, events, 0};
-  poll(&watched, 1, static_cast<int>(std::min(left, milliseconds(60'000)).count()));
+  poll(&watched, 1, static_cast<int>(std::min(left, Interruptible::period).count()));
 }
 
 void send_descriptor(int socket, std::size_t block, const Descriptor& descriptor,
