@@ -30,7 +30,10 @@ function(kvferry_extension name)
   install(TARGETS ${target} DESTINATION kvferry ${for_wheel})
 endfunction()
 
-kvferry_extension(_core bindings/module.cpp)
+kvferry_extension(_core
+  bindings/embedding.cpp bindings/engine.cpp bindings/fanout.cpp bindings/gpu.cpp bindings/kv.cpp
+  bindings/kv_layout.cpp bindings/lifetime.cpp bindings/memory.cpp bindings/module.cpp bindings/one_sided.cpp
+  bindings/rooms.cpp bindings/tensor.cpp bindings/values.cpp)
 
 # The drop-ins, and the hook that puts them in Mooncake's place.
 kvferry_extension(mooncake bindings/mooncake.cpp)
@@ -42,6 +45,10 @@ foreach(name kvferry_mooncake.pth kvferry_mooncake_hook.py)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/site/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
   install(FILES site/${name} DESTINATION . ${for_wheel})
 endforeach()
+
+# What bench/python_overhead.py compares with.
+add_executable(kvferry_calls EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/calls.cpp)
+target_link_libraries(kvferry_calls PRIVATE kvferry::kvferry)
 
 # nanobind's own sources are not ours to keep free of warnings.
 target_compile_options(nanobind-static PRIVATE -w)
