@@ -162,8 +162,9 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   void open_gpu_peering(const Connection& connection);
   void expect_gpu_peering() const;
   void route_gpu(std::shared_ptr<Transfer> transfer, const Whereabouts& there);
-  /// False if it has to go another way.
-  bool try_lending(const std::shared_ptr<Transfer>& transfer, Place gpu);
+  void lend(std::shared_ptr<Transfer> transfer, const Whereabouts& there);
+  void on_not_lent(std::shared_ptr<Transfer> transfer, const Whereabouts& there, const Outcome& cause);
+  void route_unlent(std::shared_ptr<Transfer> transfer, const Whereabouts& there);
   void ask_to_check(Transfer& transfer);
   /// Makes what a NIC has written so far visible to kernels that are launched later.
   void flush_gpu_writes();

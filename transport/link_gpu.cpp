@@ -87,10 +87,13 @@ void Link::route_gpu(std::shared_ptr<Transfer> transfer, const Whereabouts& ther
       return send_in_halves(transfer, std::move(halves), false);
     }
   }
-  if (lender_ && spec.direction == Direction::write && there.place >= 0 && all_on_gpus(*spec.local) &&
-      try_lending(transfer, there.place)) {
-    return;
-  }
+  const bool lends =
+      lender_ && spec.direction == Direction::write && there.place >= 0 && all_on_gpus(*spec.local);
+  lends ? lend(std::move(transfer), there) : route_unlent(std::move(transfer), there);
+}
+
+void Link::route_unlent(std::shared_ptr<Transfer> transfer, const Whereabouts& there) {
+  const TransferSpec& spec = transfer->spec;
   if (!direct_) return route_by_pipe(std::move(transfer));
 
   if (there.hidden_from_nic || whereabouts_of(*spec.local).hidden_from_nic) {
@@ -103,29 +106,35 @@ void Link::route_gpu(std::shared_ptr<Transfer> transfer, const Whereabouts& ther
   route_on(std::move(transfer));
 }
 
-bool Link::try_lending(const std::shared_ptr<Transfer>& transfer, Place gpu) {
-  const auto retry = [weak = weak_from_this(), id = transfer->id] {
-    if (const auto link = weak.lock()) link->route(link->find(id));
+void Link::lend(std::shared_ptr<Transfer> transfer, const Whereabouts& there) {
+  const auto retry = [weak = weak_from_this(), id = transfer->id, there](const Outcome& answer) {
+    const auto link = weak.lock();
+    std::shared_ptr<Transfer> waiting = link ? link->find(id) : nullptr;
+    if (!waiting) return;
+    answer.landed() ? link->lend(std::move(waiting), there)
+                    : link->on_not_lent(std::move(waiting), there, answer);
   };
-  const std::optional<Outcome> mapped = lender_->share(transfer->local(), gpu, retry);
-  if (!mapped) return true;
-  if (mapped->landed()) {
-    if (!pulls_.exchange(true)) log::info("link with {} uses cuda for GPU memory", peer_);
-    transfer->path = Path::pulled;
-    route_by_pipe(transfer);
-  } else if (transfer->local().revoked()) {
+  const std::optional<Outcome> mapped = lender_->share(transfer->local(), there.place, retry);
+  if (!mapped) return;
+  if (!mapped->landed()) return on_not_lent(std::move(transfer), there, *mapped);
+  if (!pulls_.exchange(true)) log::info("link with {} uses cuda for GPU memory", peer_);
+  transfer->path = Path::pulled;
+  route_by_pipe(std::move(transfer));
+}
+
+void Link::on_not_lent(std::shared_ptr<Transfer> transfer, const Whereabouts& there, const Outcome& cause) {
+  if (transfer->local().revoked()) {
     on_ended(transfer->id, Access::revoked_outcome());
   } else if (gpu_policy_ == GpuPolicy::required) {
-    on_ended(transfer->id, {mapped->status == Status::out_of_bounds ? mapped->status : Status::unavailable,
-                            fmt::format("the cuda transport cannot reach {}: {}", peer_, mapped->reason)});
+    on_ended(transfer->id, {cause.status == Status::out_of_bounds ? cause.status : Status::unavailable,
+                            fmt::format("the cuda transport cannot reach {}: {}", peer_, cause.reason)});
   } else {
     if (!told_of_staging_.exchange(true)) {
       log::at(same_host_ ? log::Level::warning : log::Level::info, "link with {} uses {} for GPU memory ({})",
-              peer_, to_string(transport()), mapped->reason);
+              peer_, to_string(transport()), cause.reason);
     }
-    return false;
+    route_unlent(std::move(transfer), there);
   }
-  return true;
 }
 
 void Link::ask_to_check(Transfer& transfer) {

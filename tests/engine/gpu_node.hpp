@@ -111,7 +111,8 @@ struct Plan {
 
 struct NodeState {
   void start(Transport transport, int device = 0) {
-    engine.emplace(EngineConfig{.transport = transport, .deadlines = {.fence = fence}, .ring_budget = ring_budget});
+    engine.emplace(
+        EngineConfig{.transport = transport, .deadlines = {.fence = fence}, .ring_budget = ring_budget});
     for (const Kind kind : {host, allocated, block, vmm}) pools.emplace_back(*engine, kind, device);
   }
 
@@ -177,6 +178,7 @@ struct NodeState {
   std::optional<Engine> engine;
   std::vector<Pool> pools;
   std::optional<Completion> moving;
+  std::future<void> freeing;
   std::optional<Gate> gate;
   std::optional<BootstrapServer> server;
   std::optional<EmbeddingSender> sender;

@@ -192,7 +192,8 @@ TEST_CASE("a peer that dies while the GPU has its transfer hurts only that trans
   SECTION("the source") {
     source.kill();
     target.open_gate();
-    CHECK(eventually([&] { return target.call([](NodeState& state) { return state.engine->links().empty(); }); }));
+    CHECK(eventually(
+        [&] { return target.call([](NodeState& state) { return state.engine->links().empty(); }); }));
     target.wipe_all();
     CHECK(Node(transport).write(target, block_to_vmm) == Outcome());
     CHECK(target.got(block_to_vmm));
@@ -257,16 +258,17 @@ TEST_CASE("a cudaMalloc block may be freed once it is unregistered") {
   CHECK_NOTHROW(source.call([](NodeState& state) { state.pools.clear(); }));
 }
 
-TEST_CASE("unregistering gives up on an importer that is paused") {
-  Node source(Transport::cuda, 100ms);
+TEST_CASE("unregistering outwaits an importer that is paused") {
+  Node source(Transport::cuda, 1ms);
   Node target(Transport::cuda);
   REQUIRE(source.write(target, block_to_vmm) == Outcome());
   target.pause();
   CHECK(source.call([](NodeState& state) {
-    const auto start = Clock::now();
-    state.pools[block].region.reset();
-    return Clock::now() - start >= state.fence;
+    state.freeing = std::async(std::launch::async, [&state] { state.pools.clear(); });
+    return state.freeing.wait_for(100ms) == std::future_status::timeout;
   }));
+  target.resume();
+  CHECK_NOTHROW(source.call([](NodeState& state) { state.freeing.get(); }));
 }
 
 TEST_CASE("a room's rows are not read before the producer's stream has written them", "[transports]") {

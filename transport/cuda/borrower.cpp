@@ -106,12 +106,7 @@ GpuMemory Borrower::map(const GpuOffer& offer, const Descriptor& socket) const {
   if (peering_.stations.find(offer.gpu) == nullptr) {
     throw Error(Status::out_of_bounds, fmt::format("the target has no region on GPU {}", offer.gpu));
   }
-  if (offer.process == process_token() && offer.address != 0) {  // A process cannot open its own IPC handles.
-    const std::span<std::byte> bytes(pointer_to(offer.address), offer.size);
-    const Gpu* const owner = classify(bytes).gpu;
-    if (owner != nullptr && owner->ordinal == offer.gpu) return {bytes, std::make_shared<char>()};
-    throw Error(Status::unavailable, "within one process, only VMM memory can be read from another GPU");
-  }
+  if (auto memory = borrow_locally(offer.local_key, offer.gpu)) return *std::move(memory);
   if (offer.description.empty()) {
     throw Error(
         Status::unavailable,
@@ -145,6 +140,7 @@ void Borrower::close() {
   peering_.chores.post(this, [self = shared_from_this()] {
     self->unmap(0, std::numeric_limits<RegionId>::max());
     const std::lock_guard table(self->mutex_);
+    if (self->lifeline_) shutdown(self->lifeline_.get(), SHUT_RDWR);  // A forked child may have a copy.
     self->lifeline_ = {};
   });
 }

@@ -2,17 +2,17 @@
 
 #include <poll.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-
-#include "support/secret.hpp"
 
 namespace kvferry::cuda {
 namespace {
 
 using namespace link_messages;
+
+// A refusal's cause may pass, as a lack of memory or descriptors does, but each offer costs a round trip.
+constexpr std::chrono::seconds refusal_lifetime{1};
 
 std::pair<Descriptor, Descriptor> socket_pair() {
   constexpr std::string_view what = "make a socket for sharing GPU memory";
@@ -31,12 +31,7 @@ std::optional<HandleKind> kind_for(const MemoryFacts& facts, bool same_host) {
 
 }  // namespace
 
-std::uint64_t process_token() {
-  static const std::uint64_t first = random_number();
-  return first + static_cast<std::uint64_t>(getpid());
-}
-
-std::optional<Outcome> Lender::share(Access& source, Place gpu, std::function<void()> retry) {
+std::optional<Outcome> Lender::share(Access& source, Place gpu, Retry retry) {
   const auto entered = source.enter();
   if (!entered) return Access::revoked_outcome();
   const std::lock_guard lock(mutex_);
@@ -58,7 +53,11 @@ std::optional<Outcome> Lender::share(Access& source, Place gpu, std::function<vo
 
 Lender::Offer& Lender::offer_of(const RegionRecord& region, Place gpu) {
   Loan& loan = loans_[region.id];
-  if (const auto found = loan.offers.find(gpu); found != loan.offers.end()) return found->second;
+  if (const auto found = loan.offers.find(gpu); found != loan.offers.end()) {
+    const std::optional<Clock::time_point>& expiry = found->second.expiry;
+    if (!expiry || Clock::now() < *expiry) return found->second;
+    loan.offers.erase(found);
+  }
   const MemoryFacts& facts = region.device->facts();
   const std::optional<HandleKind> kind = kind_for(facts, peering_.same_host);
   if (!kind && !peering_.same_host) {
@@ -80,9 +79,7 @@ Lender::Offer& Lender::offer_of(const RegionRecord& region, Place gpu) {
   }
   const GpuOffer offer{.region = region.id,
                        .gpu = gpu,
-                       .process = process_token(),
-                       .address = facts.vmm ? 0 : address_of(region.bytes.data()),
-                       .size = region.bytes.size()};
+                       .local_key = facts.vmm ? 0 : region.device->lend_locally(region.bytes)};
   peering_.chores.post(
       this, [self = shared_from_this(), offer, resident = region.device, bytes = region.bytes, kind] {
         try {
@@ -106,12 +103,14 @@ void Lender::send_offer(GpuOffer offer, const Resident& resident, std::span<cons
   if (kind) offer.description = exported.emplace(bytes, *kind).description();
   resident.check(resident.facts().blocks);
 
+  // Never with the lifeline, which the peer would take for the next socket if this one could not be made.
+  if (kind == HandleKind::posix_descriptor) return send_descriptors(exported.value(), offer);
+
   std::unique_lock lock(mutex_);
   const Descriptor lifeline = std::move(their_lifeline_);
   lock.unlock();
   if (lifeline) peering_.pass(lifeline);
   offer.with_lifeline = static_cast<bool>(lifeline);
-  if (kind == HandleKind::posix_descriptor) return send_descriptors(exported.value(), offer);
   peering_.tell(offer);
 }
 
@@ -142,9 +141,13 @@ void Lender::on(const GpuMapped& answer) {
   const auto offer = loan->second.offers.find(answer.gpu);
   if (offer == loan->second.offers.end() || offer->second.answer) return;
   offer->second.answer = answer.outcome;
+  if (!answer.outcome.landed()) {  // With no region on that GPU, the transfer has no other way either.
+    const bool too_early = answer.outcome.status == Status::out_of_bounds;
+    offer->second.expiry = too_early ? Clock::now() : Clock::now() + refusal_lifetime;
+  }
   const auto waiting = std::exchange(offer->second.waiting, {});
   lock.unlock();
-  for (const auto& retry : waiting) retry();
+  for (const auto& retry : waiting) retry(answer.outcome);
 }
 
 void Lender::withdraw(RegionId region) {
@@ -157,7 +160,7 @@ void Lender::withdraw(RegionId region) {
   peering_.chores.post(this,
                        [self = shared_from_this(), region] { self->peering_.tell(GpuWithdrawn{region}); });
   for (const auto& [gpu, offer] : loan.mapped().offers) {
-    for (const auto& retry : offer.waiting) retry();
+    for (const auto& retry : offer.waiting) retry(Access::revoked_outcome());
   }
 }
 
@@ -170,6 +173,7 @@ void Lender::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   loans_.clear();
+  if (their_lifeline_) shutdown(their_lifeline_.get(), SHUT_RDWR);  // A forked child may have a copy.
   their_lifeline_ = {};
   if (const auto socket = busy_socket_.lock()) shutdown(socket->get(), SHUT_RDWR);
 }

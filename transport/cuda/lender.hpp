@@ -19,9 +19,10 @@ class Lender : public std::enable_shared_from_this<Lender> {
  public:
   explicit Lender(Peering peering) : peering_(std::move(peering)) {}
 
-  /// Nothing if the peer's GPU has not answered for every region of `source` yet. Then `retry` is called once
-  /// there is more to know, unless the link closes first. Otherwise whether it has them all mapped.
-  std::optional<Outcome> share(Access& source, Place gpu, std::function<void()> retry);
+  using Retry = std::function<void(const Outcome&)>;
+  /// Nothing if the peer's GPU has not answered for every region of `source` yet. Then `retry` is called with
+  /// the answer for one of them, unless the link closes first. Otherwise whether it has them all mapped.
+  std::optional<Outcome> share(Access& source, Place gpu, Retry retry);
   /// One of our regions is gone.
   void withdraw(RegionId region);
   void close();
@@ -32,7 +33,8 @@ class Lender : public std::enable_shared_from_this<Lender> {
  private:
   struct Offer {
     std::optional<Outcome> answer;
-    std::vector<std::function<void()>> waiting;
+    std::optional<Clock::time_point> expiry;  // Of a refusal.
+    std::vector<Retry> waiting;
   };
   struct Loan {
     std::map<Place, Offer> offers;

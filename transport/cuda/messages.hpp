@@ -12,19 +12,16 @@
 
 namespace kvferry::link_messages {
 
-/// Passed ahead of it: the link's lifeline, if it says so, and a socket, if the description has descriptors.
+/// Passed ahead of it: the link's lifeline, if it says so, or a socket, if the description has descriptors.
 struct GpuOffer {
   RegionId region = 0;
-  Place gpu = 0;  ///< The target's.
-  std::uint64_t process = 0;
-  std::uint64_t address = 0;  ///< For a target in the same process. 0 for VMM memory.
-  std::uint64_t size = 0;
+  Place gpu = 0;                ///< The target's.
+  std::uint64_t local_key = 0;  ///< For a target in the same process: see borrow_locally(). 0 for VMM memory.
   std::vector<std::byte> description{};  ///< Empty if the memory cannot be exported.
   bool with_lifeline = false;
 
   static auto members(auto& self) {
-    return std::tie(self.region, self.gpu, self.process, self.address, self.size, self.description,
-                    self.with_lifeline);
+    return std::tie(self.region, self.gpu, self.local_key, self.description, self.with_lifeline);
   }
 };
 

@@ -4,7 +4,6 @@
 // on, transfers from it are loans, which the target pulls with one kernel.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <string>
 
@@ -27,8 +26,5 @@ struct Peering {
   std::function<void(const Descriptor&)> pass;
   std::function<Descriptor()> take_passed;
 };
-
-/// The same for two engines only if they share their addresses.
-std::uint64_t process_token();
 
 }  // namespace kvferry::cuda

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,6 +31,9 @@ struct Importer {
 class Resident {
  public:
   Resident(MemoryFacts facts, Station& station) : facts_(std::move(facts)), station_(station) {}
+  Resident(const Resident&) = delete;
+  Resident& operator=(const Resident&) = delete;
+  ~Resident() { stop_lending_locally(); }
 
   [[nodiscard]] const MemoryFacts& facts() const { return facts_; }
   [[nodiscard]] Station& station() const { return station_; }
@@ -42,15 +46,25 @@ class Resident {
   void check(std::span<const Block> blocks) const;
 
   void add_importer(std::shared_ptr<Importer> importer);
-  /// Warns of those that still have it open at the deadline.
-  void wait_for_importers(Clock::time_point deadline);
+  /// The key under which borrow_locally() finds the region's `bytes`, until wait_for_importers().
+  std::uint64_t lend_locally(std::span<std::byte> bytes);
+  /// Until none has it open, however long that takes. Warns of those that are late.
+  void wait_for_importers(Clock::time_point expected);
 
  private:
+  /// The result expires once no borrower has the memory.
+  std::weak_ptr<void> stop_lending_locally();
+
   const MemoryFacts facts_;
   Station& station_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Importer>> importers_;
+  std::uint64_t local_key_ = 0;
 };
+
+/// A process cannot open its own IPC handles, so its engines find each other's memory by key. Nothing if the
+/// key is not one of this process. The region counts as imported while the result lives. Throws Error.
+std::optional<GpuMemory> borrow_locally(std::uint64_t key, int gpu);
 
 /// Resident::check() for all the GPU memory that an entered access reaches.
 void check_mapped(const Access& access, std::span<const Extent> extents);

@@ -18,7 +18,7 @@ add_library(kvferry_cuda_testing STATIC peer.cpp)
 target_link_libraries(kvferry_cuda_testing PUBLIC kvferry_testing ${libraries})
 add_dependencies(kvferry_cuda_testing cuda_test_peer kvferry_driver_double)
 
-kvferry_test(cuda SOURCES classify_test.cpp copy_memory_test.cpp mover_test.cpp sharing_test.cpp
+kvferry_test(cuda SOURCES classify_test.cpp copy_memory_test.cpp mover_test.cpp peering_test.cpp sharing_test.cpp
   LIBRARIES kvferry_cuda_testing)
 kvferry_test(cuda_double SOURCES double_test.cpp LIBRARIES kvferry_cuda_testing)
 kvferry_test(cuda_no_driver SOURCES no_driver_test.cpp LIBRARIES kvferry_engine)
