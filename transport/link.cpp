@@ -228,7 +228,7 @@ void Link::on_ended(TransferId transfer, Outcome outcome) {
   stopped.outcome = std::move(outcome);
   stopped.local().revoke();
   if (stopped.local().on_device()) {
-    if (open && stopped.spec.direction == Direction::read) flush_gpu_writes();
+    if (open && stopped.spec.direction == Direction::read) flush_gpu_writes(&stopped.outcome);
     if (stopped.outcome.landed() && stopped.path == Path::pulled)
       context_.counters.gpu_to_gpu_bytes.add(stopped.local().bytes());
   }
@@ -288,7 +288,7 @@ void Link::on_arrival(Arrival arrival) {
     context_.counters.refused_transfers.add();
     log::info("refused a write from {}: {}", peer_, arrival.outcome.reason);
   }
-  flush_gpu_writes();
+  flush_gpu_writes(&arrival.outcome);
   ++message_lane_holds_;  // Our user may close the link the moment it hears, before the answer has left.
   const bool for_user = arrival.mark.for_user() && arrival.mark.chunk != half_chunk;
   std::optional<Outcome> answer =

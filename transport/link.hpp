@@ -166,8 +166,8 @@ class Link final : public StreamHost, public std::enable_shared_from_this<Link> 
   void on_not_lent(std::shared_ptr<Transfer> transfer, const Whereabouts& there, const Outcome& cause);
   void route_unlent(std::shared_ptr<Transfer> transfer, const Whereabouts& there);
   void ask_to_check(Transfer& transfer);
-  /// Makes what a NIC has written so far visible to kernels that are launched later.
-  void flush_gpu_writes();
+  /// Makes what a NIC has written so far visible to kernels that are launched later, or else fails `arrived`.
+  void flush_gpu_writes(Outcome* arrived = nullptr);
   void on(link_messages::Check& request);
   void on(link_messages::Checked& reply);
   void on(link_messages::Pulled& news);

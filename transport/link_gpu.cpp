@@ -201,8 +201,12 @@ void Link::on(GpuMessage& message) {
       message);
 }
 
-void Link::flush_gpu_writes() {
-  if (direct_) context_.stations.flush_nic_writes();
+void Link::flush_gpu_writes(Outcome* arrived) {
+  if (!direct_) return;
+  Outcome flushed = context_.stations.flush_nic_writes();
+  if (flushed.landed()) return;
+  log::write(log::Level::warning, flushed.reason);
+  if (arrived != nullptr && arrived->landed()) *arrived = std::move(flushed);
 }
 
 }  // namespace kvferry

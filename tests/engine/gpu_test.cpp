@@ -72,6 +72,31 @@ TEST_CASE("two engines in one process pull from each other") {
   }));
 }
 
+TEST_CASE("transfers and a graph capture do not disturb each other") {
+  const Transport transport = GENERATE(Transport::tcp, Transport::cuda);
+  Actor<NodeState> both(Where::own_process);
+  CHECK(both.call([transport](NodeState& source) {
+    NodeState target;
+    source.start(transport);
+    target.start(transport);
+    source.fill_all();
+    target.wipe_all();
+    const auto begin = reinterpret_cast<PFN_cuStreamBeginCapture_v10010>(
+        cuda::find_driver_function("cuStreamBeginCapture", 10010));
+    const auto end = reinterpret_cast<PFN_cuStreamEndCapture_v10000>(
+        cuda::find_driver_function("cuStreamEndCapture", 10000));
+    const cuda::Stream model(cuda::open_gpu(0));
+    cuda::check(cuda::driver().cuCtxPushCurrent(model.gpu().context), "enter the context");
+    cuda::check(begin(model.handle(), CU_STREAM_CAPTURE_MODE_GLOBAL), "begin a capture");
+    const Plan plan{Plan::every_pair, Shape::pages};
+    source.start_moving(target.engine->address(), plan, false);
+    const Outcome outcome = source.moving->wait();
+    CUgraph graph = nullptr;
+    cuda::check(end(model.handle(), &graph), "end the capture");
+    return outcome.landed() && target.got(plan);
+  }));
+}
+
 TEST_CASE("staging goes on through small buffers when nothing may be pinned") {
   Actor<NodeState> both(Where::own_process);
   CHECK(both.call([](NodeState& source) {

@@ -37,6 +37,7 @@ void Stream::wait_for(const Event&) const { absent(); }
 Event::Event(const Gpu& gpu) : gpu_(&gpu) { absent(); }
 void Event::record(const Stream&) const { absent(); }
 bool Event::done() const { absent(); }
+bool Event::over() const { absent(); }
 void Event::wait() const { absent(); }
 
 NicWrites nic_writes(const Gpu&) { absent(); }

@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include "kvferry/outcome.hpp"
 #include "transport/cuda/gpu.hpp"
 
 // Each function is asked for at the version of the typedef that we call, so newer drivers keep its ABI.
@@ -56,7 +57,8 @@
   X(cuPointerGetAttributes, 7000)          \
   X(cuStreamCreateWithPriority, 5050)      \
   X(cuStreamDestroy, 4000)                 \
-  X(cuStreamWaitEvent, 3020)
+  X(cuStreamWaitEvent, 3020)               \
+  X(cuThreadExchangeStreamCaptureMode, 10010)
 
 namespace kvferry::cuda {
 
@@ -79,10 +81,11 @@ void check(CUresult result, std::string_view what);
 
 /// For destructors, which have nobody to tell of a failure. At exit the driver may have gone before them.
 void release_on(const Gpu& gpu, auto release) {
-  if (driver().cuCtxPushCurrent(gpu.context) != CUDA_SUCCESS) return;
-  release();
-  CUcontext popped = nullptr;
-  driver().cuCtxPopCurrent(&popped);
+  try {
+    const CurrentContext current(gpu);
+    release();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
 }
 
 }  // namespace kvferry::cuda

@@ -29,6 +29,12 @@ Gpu retain(int ordinal) {
   return {ordinal, std::bit_cast<Uuid>(uuid), name.data(), context};
 }
 
+int exchange_capture_mode(int wanted) {
+  auto mode = static_cast<CUstreamCaptureMode>(wanted);
+  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  return mode;
+}
+
 }  // namespace
 
 int count_gpus() {
@@ -52,9 +58,11 @@ const Gpu& open_gpu(int ordinal) {
 
 CurrentContext::CurrentContext(const Gpu& gpu) {
   check(driver().cuCtxPushCurrent(gpu.context), "enter the GPU's context");
+  earlier_capture_mode_ = exchange_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 
 CurrentContext::~CurrentContext() {
+  exchange_capture_mode(earlier_capture_mode_);
   CUcontext popped = nullptr;
   driver().cuCtxPopCurrent(&popped);
 }
@@ -121,6 +129,15 @@ bool Event::done() const {
   if (result == CUDA_ERROR_NOT_READY) return false;
   check(result, "finish work on the GPU");
   return true;
+}
+
+// An error of stream capture says nothing about the work. Any other is a kernel's fault or a context that has
+// gone.
+bool Event::over() const {
+  CUresult result = CUDA_ERROR_DEINITIALIZED;
+  release_on(*gpu_, [&] { result = driver().cuEventQuery(handle()); });
+  return result != CUDA_ERROR_NOT_READY &&
+         (result < CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED || result > CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
 }
 
 void Event::wait() const {

@@ -33,12 +33,16 @@ int count_gpus();
 /// Loads and initialises the driver. The result and its context last as long as the process.
 const Gpu& open_gpu(int ordinal);
 
+/// Also keeps the thread's calls from failing, and from spoiling the graph, while the user captures one.
 class CurrentContext {
  public:
   explicit CurrentContext(const Gpu& gpu);
   CurrentContext(const CurrentContext&) = delete;
   CurrentContext& operator=(const CurrentContext&) = delete;
   ~CurrentContext();
+
+ private:
+  [[maybe_unused]] int earlier_capture_mode_ = 0;
 };
 
 inline std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
@@ -88,6 +92,8 @@ class Event {
   void record(const Stream& stream) const;
   /// Does not block. True before the first record(). Throws if the GPU has faulted.
   [[nodiscard]] bool done() const;
+  /// As done(), but true if the GPU has faulted, since it then runs nothing more.
+  [[nodiscard]] bool over() const;
   /// Spins until done().
   void wait() const;
 

@@ -14,7 +14,9 @@ class Pending {
   void add(const Pending& other);
   /// Does not block. Throws Error if the GPU has faulted.
   [[nodiscard]] bool done();
-  /// Never throws: a GPU that has faulted runs nothing more.
+  /// The same, but never throws: a GPU that has faulted runs nothing more.
+  [[nodiscard]] bool over() const;
+  /// Until over().
   void wait() {
     if (!marks_.empty()) wait_for_marks();
   }

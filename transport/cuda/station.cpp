@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <thread>
 
 #include "support/log.hpp"
 #include "transport/cuda/direct.hpp"
@@ -24,14 +25,13 @@ bool Pending::done() {
   return marks_.empty();
 }
 
+bool Pending::over() const {
+  return std::ranges::all_of(marks_, [](const Mark& mark) { return mark.event->over(); });
+}
+
 void Pending::wait_for_marks() {
-  for (const Mark& mark : std::exchange(marks_, {})) {
-    try {
-      mark.event->wait();
-    } catch (const Error& error) {
-      log::write(log::Level::debug, error.what());
-    }
-  }
+  while (!over()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+  marks_.clear();
 }
 
 std::shared_ptr<const Event> Queue::spare_event() {
@@ -90,14 +90,16 @@ void Stations::expect_nic_writes(const Gpu& gpu) {
   if (nic_writes(gpu) != NicWrites::ordered) unordered_ |= std::uint64_t{1} << gpu.ordinal;
 }
 
-void Stations::flush(std::uint64_t gpus) {
+Outcome Stations::flush(std::uint64_t gpus) {
+  Outcome outcome;
   for (; gpus != 0; gpus &= gpus - 1) {
     try {
       cuda::flush_nic_writes(find(std::countr_zero(gpus))->gpu);
     } catch (const Error& error) {
-      log::write(log::Level::warning, error.what());
+      outcome = error.outcome();
     }
   }
+  return outcome;
 }
 
 Station* Stations::find(int ordinal) {

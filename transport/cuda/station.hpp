@@ -95,13 +95,14 @@ class Stations {
 
   /// A NIC can now write to this open GPU.
   void expect_nic_writes(const Gpu& gpu);
-  /// Makes what has arrived visible to later kernels. Never throws: a GPU that has faulted runs none.
-  void flush_nic_writes() {
-    if (const std::uint64_t gpus = unordered_.load(std::memory_order_acquire); gpus != 0) flush(gpus);
+  /// Makes what has arrived visible to later kernels, or says why it could not.
+  Outcome flush_nic_writes() {
+    const std::uint64_t gpus = unordered_.load(std::memory_order_acquire);
+    return gpus == 0 ? Outcome() : flush(gpus);
   }
 
  private:
-  void flush(std::uint64_t gpus);
+  Outcome flush(std::uint64_t gpus);
 
   std::atomic<std::uint64_t> unordered_ = 0;  // A bit for each GPU that needs the flush.
   PinnedPool pool_;

@@ -23,6 +23,10 @@ std::array<CUctx_st, gpu_count> contexts;
 thread_local std::array<CUcontext, 16> context_stack;
 thread_local std::size_t depth = 0;
 
+enum class Capture : std::uint8_t { none, active, spoilt };
+std::atomic<Capture> capture = Capture::none;  // One at a time, in global mode, and of no work.
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
 [[gnu::destructor]] void check_for_leaks() {
   if (initialised_by == getpid() && open_handles != 0) {
     misuse(std::to_string(open_handles) + " handles were never released");
@@ -51,6 +55,13 @@ CUresult initialised() { return initialised_by == getpid() ? CUDA_SUCCESS : CUDA
 CUresult in_context() {
   RETURN_IF_FAILED(initialised());
   return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : fault.load();
+}
+
+CUresult unsafe_call() {
+  RETURN_IF_FAILED(in_context());
+  if (capture == Capture::none || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+  capture = Capture::spoilt;
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
 int current_gpu() {
@@ -139,4 +150,22 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = depth == 0 ? nullptr : context_stack[depth - 1];
   return initialised();
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return initialised();
+}
+
+CUresult cuStreamBeginCapture(CUstream /*stream*/, CUstreamCaptureMode mode) {
+  if (mode != CU_STREAM_CAPTURE_MODE_GLOBAL || capture.exchange(Capture::active) != Capture::none) {
+    misuse("this capture is not modelled");
+  }
+  return in_context();
+}
+
+CUresult cuStreamEndCapture(CUstream /*stream*/, CUgraph* graph) {
+  *graph = nullptr;
+  return capture.exchange(Capture::none) == Capture::active ? in_context()
+                                                            : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }

@@ -34,6 +34,8 @@ extern std::atomic<CUresult> fault;
 [[nodiscard]] CUresult initialised();
 /// Also needs a current context, and no fault.
 [[nodiscard]] CUresult in_context();
+/// The same for a call that a graph capture in global mode forbids. One that is made spoils the capture.
+[[nodiscard]] CUresult unsafe_call();
 int current_gpu();
 
 /// Runs `work` later, on the stream's thread. The stream must belong to the current context.

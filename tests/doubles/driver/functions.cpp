@@ -103,9 +103,12 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
       AT(cuModuleGetFunction, 2000),
       AT(cuModuleLoadData, 2000),
       AT(cuPointerGetAttributes, 7000),
+      AT(cuStreamBeginCapture, 10010),
       AT(cuStreamCreateWithPriority, 5050),
       AT(cuStreamDestroy, 4000),
+      AT(cuStreamEndCapture, 10000),
       AT(cuStreamWaitEvent, 3020),
+      AT(cuThreadExchangeStreamCaptureMode, 10010),
   };
   if (version > kvferry::doubles::driver_version) return CUDA_ERROR_INVALID_VALUE;
   const auto* const found = std::ranges::find(functions, name, &Function::name);

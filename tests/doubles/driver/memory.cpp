@@ -40,7 +40,7 @@ flock lock_of(const Ticket& ticket, short type) {
 bool on_host(Kind kind) { return kind == Kind::pinned || kind == Kind::managed; }
 
 CUresult allocate(Kind kind, std::size_t size, CUdeviceptr* address) {
-  RETURN_IF_FAILED(in_context());
+  RETURN_IF_FAILED(unsafe_call());
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   if (size > gpu_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::lock_guard lock(space.mutex);
@@ -49,7 +49,7 @@ CUresult allocate(Kind kind, std::size_t size, CUdeviceptr* address) {
 }
 
 CUresult release(std::uint64_t address, std::initializer_list<Kind> kinds) {
-  if (const CUresult state = in_context(); state != CUDA_SUCCESS && state != fault) return state;
+  if (const CUresult state = unsafe_call(); state != CUDA_SUCCESS && state != fault) return state;
   wait_for_all_streams();  // As the driver does.
   const std::lock_guard lock(space.mutex);
   const Mapping* const mapping = space.find(address);

@@ -11,15 +11,17 @@ using namespace kvferry::doubles;
 
 namespace {
 std::atomic<long> flushes = 0;
-}
+std::atomic<bool> flushes_fail = false;
+}  // namespace
 
 extern "C" [[gnu::visibility("default")]] long kvferry_double_flushes() { return flushes; }
+extern "C" [[gnu::visibility("default")]] void kvferry_double_fail_flushes(bool fail) { flushes_fail = fail; }
 
 CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget /*target*/,
                                     CUflushGPUDirectRDMAWritesScope /*scope*/) {
   RETURN_IF_FAILED(in_context());
   ++flushes;
-  return CUDA_SUCCESS;
+  return flushes_fail ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {

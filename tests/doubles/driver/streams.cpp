@@ -155,12 +155,12 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
   const std::lock_guard lock(schedule.mutex);
-  RETURN_IF_FAILED(in_context());
+  RETURN_IF_FAILED(unsafe_call());
   return *live(schedule.events, event).reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  RETURN_IF_FAILED(in_context());
+  RETURN_IF_FAILED(unsafe_call());
   wait_until_reached(*mark_of(event));
   return fault;
 }

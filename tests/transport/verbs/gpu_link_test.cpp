@@ -24,12 +24,15 @@ namespace {
 
 constexpr std::size_t region_bytes = 4 * mib;
 
-long flushes() {
+template <class Function>
+Function* of_double(const char* name) {
   void* const driver = dlopen(cuda::driver_library, RTLD_LAZY | RTLD_NOLOAD);
-  const long count = reinterpret_cast<long (*)()>(dlsym(driver, "kvferry_double_flushes"))();
+  auto* const function = reinterpret_cast<Function*>(dlsym(driver, name));
   dlclose(driver);
-  return count;
+  return function;
 }
+
+long flushes() { return of_double<long()>("kvferry_double_flushes")(); }
 
 struct Setup {
   FakeNic nic{};
@@ -162,6 +165,19 @@ TEST_CASE("a NIC reaches GPU memory by dma-buf or nvidia_peermem, and its writes
   CHECK_FALSE(whereabouts_of(ends.far.region).hidden_from_nic);
   ends.check_write_and_read(1);
   CHECK(ends.far.side.counters.work_requests.value() == 0);
+}
+
+TEST_CASE("bytes that could not be flushed have not landed") {
+  const Ends ends({.nic = {.dma_buf = true}});
+  const auto fail_flushes = of_double<void(bool)>("kvferry_double_fail_flushes");
+  fail_flushes(true);
+  for (const Direction direction : {Direction::write, Direction::read}) {
+    const Outcome outcome = ends.start(direction).get();
+    CHECK(outcome.status == Status::failed);
+    CHECK(mentions(outcome.reason, "flush"));
+  }
+  fail_flushes(false);
+  ends.check_write_and_read();
 }
 
 TEST_CASE("without GPUDirect, GPU memory is staged, with a ring or without") {
