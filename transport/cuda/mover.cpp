@@ -32,16 +32,22 @@ Mover::~Mover() {
   }
 }
 
+void Mover::reserve(std::size_t count, std::size_t bytes) {
+  const Gpu& gpu = stream_.gpu();
+  for (; count > 0; --count) {
+    slots_.push_back(
+        std::make_shared<Slot>(Slot{allocate_pinned(gpu, bytes), allocate_device(gpu, bytes), Event(gpu)}));
+  }
+}
+
 // The stream orders a new table after the kernels that read the old one, so only the pinned half can be busy.
 std::shared_ptr<Mover::Slot> Mover::idle_slot(std::size_t bytes) {
-  const std::size_t size = std::bit_ceil(std::max(bytes, least_slot_bytes));
   const auto found = std::ranges::find_if(slots_, [&](const std::shared_ptr<Slot>& slot) {
-    return slot.use_count() == 1 && slot->device.size() == size && slot->uploaded.done();
+    return slot.use_count() == 1 && slot->device.size() >= bytes && slot->uploaded.done();
   });
   if (found != slots_.end()) return *found;
-  const Gpu& gpu = stream_.gpu();
-  return slots_.emplace_back(
-      std::make_shared<Slot>(Slot{allocate_pinned(gpu, size), allocate_device(gpu, size), Event(gpu)}));
+  reserve(1, std::bit_ceil(std::max(bytes, least_slot_bytes)));
+  return slots_.back();
 }
 
 DeviceSide Mover::upload(const Pieces& pieces, std::span<const std::uint64_t> bases) {

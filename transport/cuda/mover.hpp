@@ -50,6 +50,9 @@ class Mover {
   /// Waits for the stream, whose kernels read our tables.
   ~Mover();
 
+  /// Makes room now for `count` more tables of up to `bytes` each. upload() allocates when it finds none.
+  void reserve(std::size_t count, std::size_t bytes);
+
   /// `pieces` and `bases` are as for Cursor, but may go when this returns. A move touches only the pieces in
   /// its range, and the GPU must be able to reach those: a bad address ends all CUDA work in the process.
   DeviceSide upload(const Pieces& pieces, std::span<const std::uint64_t> bases);

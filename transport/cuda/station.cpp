@@ -34,6 +34,12 @@ void Pending::wait_for_marks() {
   marks_.clear();
 }
 
+// Allocating is slow, and fails on a full GPU. A pull has two tables for each part under way.
+Queue::Queue(const Gpu& gpu) : mover_(Stream(gpu)) {
+  constexpr std::size_t table_bytes = 128 << 10;  // Holds a part's spans, or some 30,000 pages.
+  mover_.reserve(2 * staging_depth, table_bytes);
+}
+
 std::shared_ptr<const Event> Queue::spare_event() {
   for (std::size_t tries = events_.size(); tries > 0; --tries) {
     next_event_ = (next_event_ + 1) % events_.size();

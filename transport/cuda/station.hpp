@@ -19,7 +19,7 @@ namespace kvferry::cuda {
 /// A stream that all links share.
 class Queue {
  public:
-  explicit Queue(const Gpu& gpu) : mover_(Stream(gpu)) {}
+  explicit Queue(const Gpu& gpu);
 
   /// Calls `launch(Mover&)`, and adds what that launched to `pending`, even if it then throws.
   void run(Pending& pending, auto launch) {

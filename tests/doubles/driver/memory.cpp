@@ -37,12 +37,15 @@ flock lock_of(const Ticket& ticket, short type) {
   return lock;
 }
 
+std::atomic<long> allocations = 0;
+
 bool on_host(Kind kind) { return kind == Kind::pinned || kind == Kind::managed; }
 
 CUresult allocate(Kind kind, std::size_t size, CUdeviceptr* address) {
   RETURN_IF_FAILED(unsafe_call());
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   if (size > gpu_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  ++allocations;
   const std::lock_guard lock(space.mutex);
   *address = space.add(kind, std::make_shared<Allocation>(size, current_gpu(), 0)).address;
   return CUDA_SUCCESS;
@@ -195,6 +198,8 @@ void free_addresses(std::uint64_t address, std::size_t size) { munmap(as_pointer
 }  // namespace kvferry::doubles
 
 using namespace kvferry::doubles;
+
+extern "C" [[gnu::visibility("default")]] long kvferry_double_allocations() { return allocations; }
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) { return allocate(Kind::legacy, size, address); }
 

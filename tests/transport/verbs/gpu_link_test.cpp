@@ -261,6 +261,14 @@ TEST_CASE("between hosts, GPUs pull through FABRIC handles") {
   CHECK(ends.far.side.counters.gpu_to_gpu_bytes.value() == End::size);
 }
 
+TEST_CASE("a link's first transfers allocate no GPU or pinned memory") {
+  const Ends ends({.transport = Transport::tcp, .policy = GENERATE(GpuPolicy::off, GpuPolicy::required)});
+  const auto allocations = of_double<long()>("kvferry_double_allocations");
+  const long before = allocations();
+  ends.check_write_and_read();
+  CHECK(allocations() == before);
+}
+
 TEST_CASE("between hosts, memory without FABRIC handles is staged, unless cuda was asked for") {
   Ends({.transport = Transport::tcp, .policy = GpuPolicy::allowed, .vmm = false}).check_write_and_read();
   const Ends ends({.transport = Transport::tcp, .policy = GpuPolicy::required, .vmm = false});
