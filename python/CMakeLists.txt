@@ -31,12 +31,12 @@ function(kvferry_extension name)
 endfunction()
 
 kvferry_extension(_core
-  bindings/embedding.cpp bindings/engine.cpp bindings/fanout.cpp bindings/gpu.cpp bindings/kv.cpp
-  bindings/kv_layout.cpp bindings/lifetime.cpp bindings/memory.cpp bindings/module.cpp bindings/one_sided.cpp
-  bindings/rooms.cpp bindings/tensor.cpp bindings/values.cpp)
+  bindings/embedding.cpp bindings/engine.cpp bindings/fanout.cpp bindings/gil.cpp bindings/gpu.cpp
+  bindings/kv.cpp bindings/kv_layout.cpp bindings/lifetime.cpp bindings/memory.cpp bindings/module.cpp
+  bindings/one_sided.cpp bindings/rooms.cpp bindings/tensor.cpp bindings/values.cpp)
 
 # The drop-ins, and the hook that puts them in Mooncake's place.
-kvferry_extension(mooncake bindings/mooncake.cpp)
+kvferry_extension(mooncake bindings/gil.cpp bindings/mooncake.cpp)
 target_compile_options(kvferry_python_mooncake PRIVATE -O2)
 add_dependencies(kvferry_python tokenspeed_transfer_engine)
 install(TARGETS tokenspeed_transfer_engine DESTINATION kvferry/lib ${for_wheel})

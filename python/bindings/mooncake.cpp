@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "gil.hpp"
 #include "kvferry/address_engine.hpp"
 #include "kvferry/gpu.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 
 using Way = AddressEngine::Way;
 using Text = std::string_view;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<NoGil>;
 
 enum Code : std::int8_t { ok = 0, failed = -1, timed_out = -2, not_registered = -3, overlaps = -7 };
 
@@ -80,13 +81,13 @@ using Signed = Column<std::int64_t>;
 
 auto with_lists(nb::handle local, nb::handle remote, nb::handle lengths, auto use) {
   const Addresses columns[] = {Addresses(local), Addresses(remote), Addresses(lengths)};
-  const nb::gil_scoped_release unlocked;
+  const NoGil unlocked;
   return use(AddressLists{columns[0], columns[1], columns[2]});
 }
 
 int transfer_one(AddressEngine& engine, Way way, Text peer, std::uint64_t local, std::uint64_t remote,
                  std::uint64_t length) {
-  const nb::gil_scoped_release unlocked;
+  const NoGil unlocked;
   return code_of(engine.transfer(way, peer, AddressLists{{&local, 1}, {&remote, 1}, {&length, 1}}));
 }
 
@@ -105,18 +106,18 @@ AddressEngine::Ticket start_lists(AddressEngine& engine, Way way, Text peer, nb:
 int transfer_pages(AddressEngine& engine, Way way, Text peer, nb::handle sources, nb::handle destinations,
                    nb::handle fields) {
   const Signed columns[] = {Signed(sources), Signed(destinations), Signed(fields)};
-  const nb::gil_scoped_release unlocked;
+  const NoGil unlocked;
   return code_of(engine.transfer(way, peer, AddressPages{columns[0], columns[1], columns[2]}));
 }
 
 int register_ranges(AddressEngine& engine, std::span<const std::uint64_t> addresses,
                     std::span<const std::uint64_t> sizes) {
-  const nb::gil_scoped_release unlocked;
+  const NoGil unlocked;
   return code_of(engine.register_ranges(addresses, sizes), Status::duplicate, overlaps);
 }
 
 int unregister_ranges(AddressEngine& engine, std::span<const std::uint64_t> addresses) {
-  const nb::gil_scoped_release unlocked;
+  const NoGil unlocked;
   return code_of(engine.unregister_ranges(addresses), Status::out_of_bounds, not_registered);
 }
 
@@ -234,7 +235,7 @@ void bind_tickets(nb::class_<AddressEngine>& type) {
           "get_batch_transfer_status",
           [](AddressEngine& engine, nb::handle given) {
             const Addresses tickets(given);
-            const nb::gil_scoped_release unlocked;
+            const NoGil unlocked;
             int code = ok;
             for (const std::uint64_t ticket : std::span<const std::uint64_t>(tickets))
               code = std::min(code, code_of(engine.wait(ticket)));
