@@ -19,7 +19,7 @@ using Registrations = std::multimap<const std::byte*, Registration*>;
 /// never need the GIL.
 class Registration : public std::enable_shared_from_this<Registration> {
  public:
-  Registration(Registrations& all, Region region, std::optional<Tensor> tensor);
+  Registration(Registrations& all, Region owned, std::optional<Tensor> tensor);
   Registration(const Registration&) = delete;
   Registration& operator=(const Registration&) = delete;
   ~Registration() { close(); }

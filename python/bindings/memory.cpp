@@ -4,13 +4,13 @@
 
 namespace kvferry::python {
 
-Registration::Registration(Registrations& all, Region made, std::optional<Tensor> tensor)
-    : region(made),
-      bytes(made.bytes()),
+Registration::Registration(Registrations& all, Region owned, std::optional<Tensor> tensor)
+    : region(owned),
+      bytes(owned.bytes()),
       all_(all),
       entry_(all.emplace(bytes.data(), this)),
       tensor_(std::move(tensor)),
-      owned_(std::move(made)) {}
+      owned_(std::move(owned)) {}
 
 void Registration::close() {
   if (const auto entry = std::exchange(entry_, std::nullopt)) all_.erase(*entry);
