@@ -80,6 +80,7 @@ struct OpenWindow {
 
 struct CloseWindow {
   WindowId window = no_window;
+  bool awaited = false;  ///< Then it is reported back through ReceivingRooms::on_kernels_ended().
 };
 
 using Action = std::variant<Send, ExpectLife, Fence, Write, StopWrites, Claim, Release, Locate, Abandon,

@@ -99,7 +99,8 @@ void ReceivingRooms::fail(WindowId window, const Outcome& outcome, Clock::time_p
 
 void ReceivingRooms::end(WindowId window, const Outcome& outcome, bool safe, Clock::time_point now) {
   Room& room = rooms_.at(window);
-  if (room.asked()) actions_.emplace_back(CloseWindow{window});
+  if (outcome.landed()) room.kernels = false;
+  if (room.asked()) actions_.emplace_back(CloseWindow{window, room.kernels});
   room.awaiting = Awaiting::stop;
   room.deadline = now + deadlines_.fence;
   owner_.on_ended(window, outcome, room.meeting ? room.meeting->transport : Transport::automatic, now);
@@ -107,8 +108,24 @@ void ReceivingRooms::end(WindowId window, const Outcome& outcome, bool safe, Clo
 }
 
 void ReceivingRooms::leave(WindowId window, bool safe, Clock::time_point now) {
+  Room& room = rooms_.at(window);
+  if (room.kernels) {
+    room.leaving = safe || room.leaving.value_or(false);
+    room.deadline = Clock::time_point::max();  // Cutting the link would not hurry a GPU.
+    return;
+  }
   rooms_.erase(window);
   owner_.on_left(window, safe, now);
+}
+
+void ReceivingRooms::expect_kernels(WindowId window) {
+  if (Room* const room = find_open(window)) room->kernels = true;
+}
+
+void ReceivingRooms::on_kernels_ended(WindowId window, Clock::time_point now) {
+  Room& room = rooms_.at(window);
+  room.kernels = false;
+  if (room.leaving) leave(window, *room.leaving, now);
 }
 
 void ReceivingRooms::on(LinkId link, const Message& message, Clock::time_point now) {

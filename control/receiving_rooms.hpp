@@ -69,6 +69,10 @@ class ReceivingRooms {
   std::optional<Outcome> on_arrival(LinkId link, const Mark& mark, std::uint64_t bytes,
                                     const Outcome& placement, Clock::time_point now);
   void on_link_closed(LinkId link, const Outcome& cause, bool fenced, Clock::time_point now);
+  /// The window lies on a GPU, where closing it does not stop a kernel that was launched. So if the room
+  /// fails, it does not leave before on_kernels_ended().
+  void expect_kernels(WindowId window);
+  void on_kernels_ended(WindowId window, Clock::time_point now);
   /// `trouble` says what, if anything, is wrong with a bootstrap server.
   void tick(Clock::time_point now, const std::function<std::string(const std::string&)>& trouble);
 
@@ -89,6 +93,8 @@ class ReceivingRooms {
     std::optional<Meeting> meeting{};
     std::optional<Grant> grant{};
     bool told = false;
+    bool kernels = false;
+    std::optional<bool> leaving{};  // Whether safely, once only kernels keep it.
     std::uint64_t bytes = 0;
     std::uint32_t next_chunk = 0;
     std::map<std::uint32_t, Mark> early_chunks{};

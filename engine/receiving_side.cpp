@@ -1,5 +1,7 @@
 #include "engine/receiving_side.hpp"
 
+#include <algorithm>
+
 namespace kvferry {
 
 ReceivingSide::ReceivingSide(std::shared_ptr<EngineCore> core, const MakeIntake& make_intake)
@@ -23,6 +25,38 @@ void ReceivingSide::end_rooms(const Outcome& outcome, Clock::time_point now) {
   for (std::size_t i = staged.requests.size(); i-- > 0;) {  // From the last, so that no freed slot is leased.
     if (staged.codes[i] == Poll::receiving) intake_->fail(staged.requests[i], outcome, now);
   }
+}
+
+// A room that leaves may hand its slot to the next, which opens a window.
+void ReceivingSide::keep_windows() {
+  for (bool again = true; std::exchange(again, false);) {
+    std::erase_if(actions_, [this](control::Action& action) { return perform_on_window(action); });
+    std::erase_if(draining_, [&](const auto& entry) {
+      if (!entry.second.over()) return false;
+      intake_->rooms().on_kernels_ended(entry.first, Clock::now());
+      return again = true;
+    });
+  }
+}
+
+bool ReceivingSide::perform_on_window(control::Action& action) {
+  if (auto* open = std::get_if<control::OpenWindow>(&action)) {
+    const auto on_gpu = [](const Extent& extent) {
+      return whereabouts_of(extent.region).place != host_place;
+    };
+    if (std::ranges::any_of(open->extents, on_gpu)) intake_->rooms().expect_kernels(open->window);
+    hub().registry().open_window(open->window, open->link, std::move(open->extents));
+    return true;
+  }
+  const auto* close = std::get_if<control::CloseWindow>(&action);
+  if (close == nullptr) return false;
+  cuda::Pending kernels = hub().registry().close_window(close->window);
+  if (close->awaited) {
+    draining_.emplace(close->window, std::move(kernels));
+  } else {
+    kernels.wait();  // There are none, unless a sender wrote on after the chunk that landed the room.
+  }
+  return true;
 }
 
 void ReceivingSide::perform_own(control::Action& action) {

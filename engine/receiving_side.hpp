@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "bootstrap/client.hpp"
 #include "control/intake.hpp"
 #include "engine/room_side.hpp"
@@ -39,6 +41,9 @@ class ReceivingSide : public RoomSide {
   void end_rooms(const Outcome& outcome, Clock::time_point now) override;
   bool has_rooms() override { return intake_->rooms().size() > 0; }
   bool has_news() override { return intake_->take_news(); }
+  void keep_windows() override;
+  /// False if the action is not about a window.
+  bool perform_on_window(control::Action& action);
   void perform_own(control::Action& action) override;
   void stop_bootstrap_client() override { locator_.reset(); }
   void on_found(WindowId window, const bootstrap::Locator::Senders& senders, const Outcome& outcome);
@@ -46,6 +51,7 @@ class ReceivingSide : public RoomSide {
 
   const std::unique_ptr<control::Intake> intake_;
   std::unique_ptr<bootstrap::Locator> locator_;
+  std::map<WindowId, cuda::Pending> draining_;  // Closed, with kernels that may still write there.
 };
 
 }  // namespace kvferry

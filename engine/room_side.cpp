@@ -38,12 +38,9 @@ void RoomSide::leave(const Outcome& outcome) {
 // Whoever finds nobody at it carries out the queue, so actions keep their order and may cause new events.
 void RoomSide::follow_up(std::unique_lock<std::mutex>& lock) {
   if (ending_) end_rooms(*ending_, Clock::now());
+  keep_windows();
   for (control::Action& action : actions_) {
-    if (auto* open = std::get_if<control::OpenWindow>(&action)) {
-      hub().registry().open_window(open->window, open->link, std::move(open->extents));
-    } else if (const auto* close = std::get_if<control::CloseWindow>(&action)) {
-      hub().registry().close_window(close->window);
-    } else if (!closed_ || std::holds_alternative<control::Send>(action)) {
+    if (!closed_ || std::holds_alternative<control::Send>(action)) {
       queued_.push_back(std::move(action));
     }
   }

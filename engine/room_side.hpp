@@ -57,6 +57,8 @@ class RoomSide : public std::enable_shared_from_this<RoomSide> {
   virtual void end_rooms(const Outcome& outcome, Clock::time_point now) = 0;
   [[nodiscard]] virtual bool has_rooms() = 0;
   virtual bool has_news() = 0;
+  /// So does this, after each event. It carries out and removes the actions that cannot wait for the queue.
+  virtual void keep_windows() {}
   /// The actions that only this kind of side has. No lock is held.
   virtual void perform_own(control::Action& action) = 0;
   /// After this, the bootstrap client makes no more calls.

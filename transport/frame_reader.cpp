@@ -156,7 +156,7 @@ void FrameReader::on_frame() {
     case FrameKind::end:
       return on_end();
     case FrameKind::abort:
-      return incoming_.reset();
+      return abandon();
   }
 }
 
@@ -243,17 +243,40 @@ void FrameReader::trim_buffers() {
   source_ = Pieces();
 }
 
-// A refusal goes out at once, so that the writer can stop. The rest of its bytes are discarded.
+void FrameReader::after_kernels(auto then) {
+  const auto stopped = std::make_shared<Incoming>(std::exchange(*incoming_, Incoming()));
+  incoming_->begin = stopped->begin;
+  incoming_->refused = true;
+  incoming_->ended = stopped->ended;
+  stopped->pull.reset();
+  cuda::Pending kernels;
+  for (const auto& access : stopped->settling) kernels.join(access->launched());
+  if (stopped->granted) kernels.join(stopped->granted->launched());
+  if (stopped->read) kernels.join(stopped->read->local().launched());
+  stragglers_.keep(std::move(kernels), [stopped, then] { then(*stopped); });
+}
+
+void FrameReader::abandon() {
+  if (incoming_ && incoming_->on_device) after_kernels([](Incoming&) {});
+  incoming_.reset();
+}
+
+// A refusal goes out as soon as nothing more can land, so that the writer can stop. The rest of its bytes are
+// discarded.
 void FrameReader::conclude(Outcome outcome) {
-  Incoming& incoming = *incoming_;
+  incoming_->refused = !outcome.landed();
+  if (outcome.landed() || !incoming_->on_device) return report(host_, *incoming_, std::move(outcome));
+  after_kernels([&host = host_, outcome](Incoming& stopped) { report(host, stopped, outcome); });
+}
+
+void FrameReader::report(StreamHost& host, Incoming& incoming, Outcome outcome) {
   incoming.pull.reset();
   incoming.scatterer.reset();
-  incoming.refused = !outcome.landed();
   incoming.settling.clear();
   incoming.granted.reset();
   const Begin& begin = incoming.begin;
-  host_.on_arrival({begin.transfer, begin.mark, begin.bytes, outcome});
-  if (incoming.read) host_.on_ended(begin.answers, std::move(outcome));
+  host.on_arrival({begin.transfer, begin.mark, begin.bytes, outcome});
+  if (incoming.read) host.on_ended(begin.answers, std::move(outcome));
   incoming.read.reset();
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "transport/cuda/staged.hpp"
+#include "transport/cuda/stragglers.hpp"
 #include "transport/frames.hpp"
 #include "transport/pipe.hpp"
 
@@ -13,14 +14,16 @@ namespace kvferry {
 /// Takes frames off a pipe, and places the peer's writes. One thread at a time.
 class FrameReader {
  public:
-  FrameReader(Pipe& pipe, StreamHost& host, Registry& registry, LinkId link)
-      : pipe_(pipe), host_(host), registry_(registry), link_(link) {}
+  FrameReader(Pipe& pipe, StreamHost& host, Registry& registry, LinkId link, cuda::Stragglers& stragglers)
+      : pipe_(pipe), host_(host), registry_(registry), link_(link), stragglers_(stragglers) {}
 
   /// Reads a slice. True if anything moved. Throws Error.
   bool pump();
   /// It stopped to give others a turn or for the GPU, not for want of input.
   [[nodiscard]] bool has_more() const { return has_more_; }
   void trim_buffers();
+  /// Gives up the write under way, if any, without a word to its writer.
+  void abandon();
 
  private:
   struct Incoming {
@@ -56,11 +59,16 @@ class FrameReader {
   /// Refuses the transfer if `check` throws Error.
   void unless_refused(auto check);
   void conclude(Outcome outcome);
+  static void report(StreamHost& host, Incoming& incoming, Outcome outcome);
+  /// Takes the accesses and buffers from the current write, and gives them to `then` once its kernels have
+  /// ended.
+  void after_kernels(auto then);
 
   Pipe& pipe_;
   StreamHost& host_;
   Registry& registry_;
   const LinkId link_;
+  cuda::Stragglers& stragglers_;
 
   FrameHeader header_;
   std::size_t header_read_ = 0;

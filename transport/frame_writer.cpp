@@ -156,7 +156,9 @@ std::size_t FrameWriter::write() {
 }
 
 void FrameWriter::abort_current(Outcome cause) {
-  gatherer_.reset();
+  if (const std::shared_ptr<cuda::Gatherer> gatherer = std::move(gatherer_)) {
+    stragglers_.keep(current_->local().launched(), [gatherer, transfer = current_] {});
+  }
   head_.resize(head_.size() + std::exchange(frame_left_, 0));
   wire::Writer{head_}(FrameHeader{FrameKind::abort, 0});
   unframed_ = undescribed_ = 0;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "transport/cuda/staged.hpp"
+#include "transport/cuda/stragglers.hpp"
 #include "transport/frames.hpp"
 #include "transport/parts.hpp"
 #include "transport/pipe.hpp"
@@ -14,7 +15,8 @@ namespace kvferry {
 /// Turns messages and transfers into frames on a pipe. One thread at a time.
 class FrameWriter {
  public:
-  FrameWriter(Pipe& pipe, StreamHost& host) : pipe_(pipe), host_(host) {}
+  FrameWriter(Pipe& pipe, StreamHost& host, cuda::Stragglers& stragglers)
+      : pipe_(pipe), host_(host), stragglers_(stragglers) {}
 
   /// Empties both. `messages` holds whole frames.
   void take(wire::Bytes& messages, std::vector<std::shared_ptr<Transfer>>& transfers);
@@ -40,6 +42,7 @@ class FrameWriter {
 
   Pipe& pipe_;
   StreamHost& host_;
+  cuda::Stragglers& stragglers_;
   wire::Bytes messages_;
   std::deque<std::shared_ptr<Transfer>> waiting_;
 

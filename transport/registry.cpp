@@ -24,13 +24,21 @@ Access::Access(Registry& registry, const Pieces& pieces, WindowId window, LinkId
 }
 
 Access::~Access() {
-  if (on_device_) revoke();
+  if (on_device_) {
+    revoke();
+    launched().wait();
+  }
   registry_.dismiss(*this);
 }
 
 bool Access::settled() {
   const std::lock_guard lock(slice_);
   return launched_.done();
+}
+
+cuda::Pending Access::launched() {
+  const std::lock_guard lock(slice_);
+  return launched_;
 }
 
 std::unique_lock<std::mutex> Access::enter() {
@@ -45,7 +53,6 @@ void Access::revoke() {
   revoked_ = true;
   const std::lock_guard lock(slice_);
   withdraw();
-  launched_.wait();
 }
 
 Outcome Access::revoked_outcome() {
@@ -82,12 +89,23 @@ RegionId Registry::add(RegionRecord record) {
   return id;
 }
 
-Registry::Removed Registry::remove(RegionId region) {
-  const std::lock_guard lock(mutex_);
+cuda::Pending Registry::revoke_if(auto chosen) {
+  cuda::Pending kernels;
   for (Access* access : accesses_) {
-    if (access->uses(region)) access->revoke();
+    if (!chosen(*access)) continue;
+    access->revoke();
+    if (access->on_device_) kernels.join(access->launched());
   }
-  return regions_.extract(region);
+  return kernels;
+}
+
+Registry::Removed Registry::remove(RegionId region) {
+  std::unique_lock lock(mutex_);
+  cuda::Pending kernels = revoke_if([&](const Access& access) { return access.uses(region); });
+  Removed removed = regions_.extract(region);
+  lock.unlock();
+  kernels.wait();
+  return removed;
 }
 
 bool Registry::wait_until_unpinned(RegionId region, Clock::time_point deadline) {
@@ -119,12 +137,10 @@ void Registry::open_window(WindowId window, LinkId link, std::vector<Extent> ext
   windows_.emplace(window, Window{link, std::move(extents)});
 }
 
-void Registry::close_window(WindowId window) {
+cuda::Pending Registry::close_window(WindowId window) {
   const std::lock_guard lock(mutex_);
   windows_.erase(window);
-  for (Access* access : accesses_) {
-    if (access->window_ == window) access->revoke();
-  }
+  return revoke_if([&](const Access& access) { return access.window_ == window; });
 }
 
 void Registry::admit(Access& access, LinkId link) {

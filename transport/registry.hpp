@@ -54,12 +54,13 @@ class Access {
   Access(Registry& registry, const Pieces& pieces, WindowId window = no_window, LinkId link = 0);
   Access(const Access&) = delete;
   Access& operator=(const Access&) = delete;
+  /// Waits for launched(), so whoever must not block keeps the access until that is over.
   ~Access();
 
   /// Hold the result while touching the memory or region(), for a short slice, and call nothing that can
   /// close a window or a region meanwhile. It is false once the permission is gone.
   [[nodiscard]] std::unique_lock<std::mutex> enter();
-  /// Ends the permission, and waits for a slice under way and for the kernels launched so far.
+  /// Ends the permission, and waits for a slice under way. Kernels that were launched run on.
   void revoke();
   [[nodiscard]] bool revoked() const { return revoked_; }
   /// How a transfer ends when its access was revoked.
@@ -84,6 +85,8 @@ class Access {
   }
   /// Whether all of that work has ended. Call it while not entered. Throws Error if the GPU has faulted.
   [[nodiscard]] bool settled();
+  /// All of that work. Call it while not entered.
+  [[nodiscard]] cuda::Pending launched();
 
   /// Whether any of it is GPU memory, which the CPU cannot touch.
   [[nodiscard]] bool on_device() const { return on_device_; }
@@ -135,7 +138,8 @@ class Registry {
 
   /// Gives the record its id.
   RegionId add(RegionRecord record);
-  /// Revokes every access to the region. A NIC may use it for as long as the record lives.
+  /// Revokes every access to the region, and waits for their kernels. A NIC may use it for as long as the
+  /// record lives.
   Removed remove(RegionId region);
   /// Waits until no pinned access to a removed region is left. False at the deadline.
   bool wait_until_unpinned(RegionId region, Clock::time_point deadline);
@@ -147,7 +151,8 @@ class Registry {
   /// Lets bytes from `link` land within `extents`.
   void open_window(WindowId window, LinkId link, std::vector<Extent> extents);
   /// Waits for copies under way; later bytes are discarded. A NIC's own writes are not stopped by this.
-  void close_window(WindowId window);
+  /// Gives the kernels that may still write there.
+  cuda::Pending close_window(WindowId window);
 
  private:
   friend class Access;
@@ -159,6 +164,8 @@ class Registry {
 
   void admit(Access& access, LinkId link);
   void dismiss(Access& access);
+  /// With the mutex held. Gives their kernels.
+  cuda::Pending revoke_if(auto chosen);
 
   mutable std::mutex mutex_;
   RegionId last_region_;

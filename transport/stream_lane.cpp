@@ -18,8 +18,8 @@ StreamLane::StreamLane(std::unique_ptr<Pipe> pipe, Reactor& reactor, Registry& r
       host_(std::move(host)),
       on_broken_(std::move(on_broken)),
       pipe_(std::move(pipe)),
-      writer_(std::in_place, *pipe_, *host_),
-      reader_(std::in_place, *pipe_, *host_, registry, link) {}
+      writer_(std::in_place, *pipe_, *host_, stragglers_),
+      reader_(std::in_place, *pipe_, *host_, registry, link, stragglers_) {}
 
 void StreamLane::start() {
   with_pipe([&](Pipe& pipe) { reactor_.watch(*this, pipe.descriptor(), pipe.watch_writable()); });
@@ -88,7 +88,7 @@ Step StreamLane::drive_writer(bool arm) {
     if (arm) pipe_->arm(true);
     const bool moved = writer_->pump();
     backlog_ = !writer_->empty();
-    if (writer_->awaits_gpu()) reactor_.wake(*this);
+    if (writer_->awaits_gpu() || stragglers_.any()) reactor_.wake(*this);
     return moved || sweep ? Step::worked : Step::idle;
   } catch (const std::exception& error) {  // The reader reports it: the peer's last words may explain it.
     write_failure_ = outcome_of(error);
@@ -107,7 +107,8 @@ Step StreamLane::drive_reader(bool arm) {
     if (arm) pipe_->arm(false);
     const bool write_failed = write_failed_;
     const bool moved = reader_->pump();
-    if (reader_->has_more()) reactor_.wake(*this);
+    if (stragglers_.any()) stragglers_.sweep();
+    if (reader_->has_more() || stragglers_.any()) reactor_.wake(*this);
     if (moved || !write_failed) return moved ? Step::worked : Step::idle;
     cause = *write_failure_;
   } catch (const std::exception& error) {
@@ -136,6 +137,17 @@ Step StreamLane::tear_down() {
   const std::unique_lock reading(reading_, std::try_to_lock);
   if (!writing || !reading) return Step::contended;
   if (!host_) return Step::idle;
+  if (pipe_) close_pipe();
+  stragglers_.sweep();
+  if (stragglers_.any()) {
+    reactor_.wake(*this);
+    return Step::idle;
+  }
+  std::exchange(host_, nullptr)->on_closed(true);
+  return Step::worked;
+}
+
+void StreamLane::close_pipe() {
   {
     const std::lock_guard inbox(inbox_mutex_);
     writer_->take(inbox_messages_, inbox_transfers_);
@@ -146,14 +158,11 @@ Step StreamLane::tear_down() {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then the peer has gone already.
   }
   writer_.reset();
+  reader_->abandon();
   reader_.reset();
-  {
-    const std::lock_guard lock(pipe_mutex_);
-    reactor_.unwatch(pipe_->descriptor());
-    pipe_.reset();
-  }
-  std::exchange(host_, nullptr)->on_closed(true);
-  return Step::worked;
+  const std::lock_guard lock(pipe_mutex_);
+  reactor_.unwatch(pipe_->descriptor());
+  pipe_.reset();
 }
 
 }  // namespace kvferry

@@ -42,6 +42,7 @@ class StreamLane final : public Lane {
   Step drive_writer(bool arm);
   Step drive_reader(bool arm);
   Step tear_down();
+  void close_pipe();
 
   Reactor& reactor_;
   std::shared_ptr<StreamHost> host_;
@@ -56,6 +57,8 @@ class StreamLane final : public Lane {
   std::atomic<bool> inbox_filled_ = false;
   std::atomic<bool> revocations_ = false;
   std::atomic<bool> closing_ = false;
+
+  cuda::Stragglers stragglers_;  // Swept under `reading_`.
 
   TryLock writing_;
   std::optional<FrameWriter> writer_;

@@ -169,8 +169,8 @@ struct NodeState {
                      : peer.start_write(std::move(made), {.notification = "done"});
   }
 
-  void hold_incoming() {
-    gate.emplace(incoming_stream(engine->core()->hub().registry(), pools[block].region.id()));
+  void hold(cuda::Queue cuda::Station::* queue) {
+    gate.emplace(stream_of(engine->core()->hub().registry(), pools[block].region.id(), queue));
   }
 
   std::chrono::milliseconds fence = patience;
@@ -227,7 +227,7 @@ class Node : public Actor<NodeState> {
     return call([](NodeState& state) { return state.engine->stats().gpu_to_gpu_bytes; });
   }
   void hold_incoming() {
-    call([](NodeState& state) { state.hold_incoming(); });
+    call([](NodeState& state) { state.hold(&cuda::Station::incoming); });
   }
   void open_gate() {
     call([](NodeState& state) { state.gate->open(); });

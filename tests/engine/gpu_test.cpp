@@ -227,7 +227,7 @@ TEST_CASE("a peer that dies while the GPU has its transfer hurts only that trans
 
 TEST_CASE("taking memory back waits for the kernels that were launched on it") {
   Actor<NodeState> process(Where::own_process);
-  for (const int way : {0, 1, 2}) {
+  for (const int way : {0, 1}) {
     CAPTURE(way);
     CHECK(process.call([way](NodeState&) {
       const GpuMemory memory = allocate_gpu_memory(0, vmm_chunk_bytes);
@@ -245,12 +245,12 @@ TEST_CASE("taking memory back waits for the kernels that were launched on it") {
       scatterer.filled(bytes.size());
 
       auto taken = std::async(std::launch::async, [&] {
-        if (way == 0) registry.close_window(1);
+        if (way == 0) registry.close_window(1).wait();
         if (way == 1) registry.remove(region);
-        if (way == 2) access.revoke();
         copy_memory(bytes, memory.bytes().first(bytes.size()));
       });
       const bool waited = taken.wait_for(50ms) == std::future_status::timeout;
+      registry.open_window(2, 1, {});  // The registry is not locked meanwhile.
       gate.open();
       taken.get();
       return waited && holds(bytes, 1);

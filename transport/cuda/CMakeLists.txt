@@ -1,6 +1,6 @@
 target_sources(kvferry_transport PRIVATE
   borrower.cpp chores.cpp copy_memory.cpp event_watch.cpp gpu_mover.cpp lender.cpp mover.cpp presence.cpp
-  resident.cpp staged.cpp station.cpp table.cpp vmm.cpp walk.cpp)
+  resident.cpp staged.cpp station.cpp stragglers.cpp table.cpp vmm.cpp walk.cpp)
 
 # 12.3 brought FABRIC handles. Only the headers and the compiler are used: nothing of CUDA is linked.
 find_package(CUDAToolkit 12.3 QUIET)

@@ -11,7 +11,10 @@ class Queue;
 /// GPU work that was launched and may not have ended. Not thread-safe.
 class Pending {
  public:
+  /// `other` is the newer.
   void add(const Pending& other);
+  /// Either may be the newer.
+  void join(const Pending& other) { marks_.insert(marks_.end(), other.marks_.begin(), other.marks_.end()); }
   /// Does not block. Throws Error if the GPU has faulted.
   [[nodiscard]] bool done();
   /// The same, but never throws: a GPU that has faulted runs nothing more.

@@ -88,6 +88,11 @@ void kvferry::doubles::wait_for_all_streams() {
   });
 }
 
+extern "C" [[gnu::visibility("default")]] long kvferry_double_queued(CUstream stream) {
+  const std::lock_guard lock(schedule.mutex);
+  return std::ssize(live(schedule.streams, stream).work);
+}
+
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
   RETURN_IF_FAILED(in_context());
   if (flags != CU_STREAM_NON_BLOCKING) misuse("a stream that waits for the null stream");

@@ -29,6 +29,8 @@ class Gate {
     event.wait();
   }
 
+  [[nodiscard]] const cuda::Stream& stream() const { return stream_; }
+
  private:
   cuda::Stream stream_;
   std::promise<void> open_;
@@ -39,15 +41,20 @@ inline Pieces start_of(RegionId region, std::uint64_t bytes) {
   return {.groups = {{.fields = 1, .spans = 1}}, .fields = {{.region = region}}, .spans = {{0, bytes}}};
 }
 
-/// The stream on which an engine writes to the GPU of that region.
-inline cuda::Stream incoming_stream(Registry& registry, RegionId region) {
+/// One of an engine's streams on the GPU of that region.
+inline cuda::Stream stream_of(Registry& registry, RegionId region, cuda::Queue cuda::Station::* queue) {
   const Pieces pieces = start_of(region, 1);
   const Access access(registry, pieces);
   std::optional<cuda::Stream> stream;
   cuda::Pending unused;
-  access.region(0).device->station().incoming.run(unused,
-                                                  [&](cuda::Mover& mover) { stream = mover.stream(); });
+  (access.region(0).device->station().*queue).run(unused, [&](cuda::Mover& mover) {
+    stream = mover.stream();
+  });
   return stream.value();
+}
+
+inline cuda::Stream incoming_stream(Registry& registry, RegionId region) {
+  return stream_of(registry, region, &cuda::Station::incoming);
 }
 
 /// Puts new pages behind one chunk of VMM memory, as PyTorch's allocator can.
