@@ -190,8 +190,10 @@ std::uint64_t saturating_add(std::uint64_t a, std::uint64_t b) { return a + std:
 }  // namespace
 
 const AddressRange* AddressRanges::find(std::uint64_t start, std::uint64_t length) const {
-  auto after = by_address_.upper_bound(start);
-  return after != by_address_.begin() && (--after)->second.holds(start, length) ? &after->second : nullptr;
+  const auto after = by_address_.upper_bound(start);
+  if (after == by_address_.begin()) return nullptr;
+  const AddressRange& range = std::prev(after)->second;
+  return range.holds(start, length) ? &range : nullptr;
 }
 
 const AddressRange* AddressRanges::find_overlap(std::uint64_t start, std::uint64_t length) const {

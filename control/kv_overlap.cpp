@@ -30,7 +30,7 @@ std::vector<Axis> axes_of(const KvLayout& layout, const KvPart& part, std::uint3
       {"token", part.page_tokens, part.token_stride},
       {"head", heads_of(part.heads, layout.tp_size, layout.tp_rank).count, part.head_stride}};
   std::erase_if(axes, [](const Axis& axis) { return axis.count == 1; });
-  std::ranges::stable_sort(axes, std::greater(), &Axis::stride);
+  std::ranges::sort(axes, std::greater(), &Axis::stride);
   for (Spread spread{head_bytes(part), axes}; !spread.axes.empty(); spread = spread.inner()) {
     const Axis& axis = spread.axes.front();
     require(axis.stride >= spread.inner().reach(),

@@ -249,7 +249,7 @@ enum class Opcode : std::uint8_t { read, write };
 }  // namespace
 }  // namespace kvferry::python
 
-NB_MODULE(mooncake, module) {
+NB_MODULE(mooncake, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace kvferry::python;
   module.doc() =
       "A drop-in for mooncake.engine. Failures are return values, and each is logged with its cause.";

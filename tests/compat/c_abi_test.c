@@ -23,7 +23,7 @@ static void check(int holds, const char* text, int line) {
   exit(1);
 }
 
-static uint64_t at(const unsigned char* pool, size_t page) { return (uintptr_t)(pool + page * page_bytes); }
+static int64_t at(const unsigned char* pool, size_t page) { return (intptr_t)(pool + page * page_bytes); }
 
 static int same_page(size_t near_page, size_t far_page) {
   return memcmp(near_pool + near_page * page_bytes, far_pool + far_page * page_bytes, page_bytes) == 0;

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from handoff import concluded, noise, on_each_rank, run_python, settle_until_ended
+from mooncake_target import start_engine
 
 import kvferry
 
@@ -148,3 +149,23 @@ def test_a_group_shares_memory(new_engine, server):
         return np.array_equal(on_host(by_rank[1 - rank], noise(64)), noise(64, seed=1 - rank))
 
     assert all(on_each_rank(work))
+
+
+@pytest.mark.parametrize("variables", [{}, {"MC_FORCE_TCP": "1"}])
+def test_a_batch_of_the_drop_in_may_mix_host_and_gpu_memory(engine, other, monkeypatch, variables):
+    def address(tensor):
+        with engine.register(tensor, "it"):
+            return other.peer(engine.address).region("it").address
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    data = noise((2, 4096))
+    sources = [on_gpu(data[0]), data[1]]
+    targets = [on_gpu(np.zeros_like(data[0])) for _ in data]
+    ours, theirs = ([address(tensor) for tensor in side] for side in (sources, targets))
+    sizes = [data[0].nbytes] * 2
+    near, far = start_engine(), start_engine()
+    assert near.batch_register_memory(ours, sizes) == far.batch_register_memory(theirs, sizes) == 0
+    assert near.batch_transfer_sync_write(f"127.0.0.1:{far.get_rpc_port()}", ours, theirs, sizes) == 0
+    assert np.array_equal([on_host(target, data[0]) for target in targets], data)
+    del near, far  # Before their memory goes.
