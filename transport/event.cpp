@@ -26,6 +26,8 @@ void Event::reset() {
 }
 
 bool Event::sleep_until(Clock::time_point deadline) {
+  // Built for glibc before 2.30, the wait converts to the system's clock, where the largest time overflows.
+  deadline = std::min(deadline, deadline_after(for_ever));
   std::unique_lock lock(mutex_);
   return changed_.wait_until(lock, deadline, [this] { return is_set(); });
 }
