@@ -7,7 +7,8 @@ add_library(kvferry_kit STATIC
   kit/message.cpp kit/kv_workloads.cpp kit/paged_cache.cpp
   kit/options.cpp kit/process.cpp kit/report.cpp kit/safetensors.cpp kit/system.cpp kit/usage.cpp kit/values.cpp)
 target_include_directories(kvferry_kit PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(kvferry_kit PUBLIC kvferry::kvferry fmt::fmt PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_link_libraries(kvferry_kit PUBLIC kvferry::kvferry fmt::fmt Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS} rt)
 
 add_executable(kvferry_command
   main.cpp bench_fanout.cpp bench_gpu.cpp bench_kv.cpp bench_rooms.cpp bench_write.cpp bootstrap.cpp demo_embeddings.cpp

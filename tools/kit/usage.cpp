@@ -57,8 +57,13 @@ std::uint64_t available_memory() {
 }
 
 std::uint64_t heap_in_use() {
+#if __GLIBC_PREREQ(2, 33)
   const struct mallinfo2 heap = mallinfo2();
   return heap.uordblks + heap.hblkhd;
+#else  // The wheel's glibc, whose counts wrap at 4 GiB.
+  const struct mallinfo heap = mallinfo();
+  return static_cast<std::uint32_t>(heap.uordblks) + static_cast<std::uint32_t>(heap.hblkhd);
+#endif
 }
 
 std::uint64_t MemoryMeter::resident() { return own_size("VmRSS:"); }
