@@ -117,10 +117,20 @@ def test_pages_times_fields(near, far):
     assert near.engine.batch_transfer_sync_write_pages(far.session, ours, theirs, fields, 4) == 0
     sent = near.pool.reshape(2, -1, 4096)[:, ours, :1000]
     assert np.array_equal(far.pool().reshape(2, -1, 1024)[:, theirs, :1000], sent)
+
+
+@needs("batch_transfer_sync_read_pages")
+def test_a_read_of_pages(near, far):
+    assert near.engine.transfer_sync_write(far.session, near.base, far.base, POOL_BYTES) == 0
     near.pool[:] = 0
-    back = np.ascontiguousarray(fields[:, [2, 3, 0, 1, 4]])
-    assert near.engine.batch_transfer_sync_read_pages(far.session, theirs, ours, back, 0) == 0
-    assert np.array_equal(near.pool.reshape(2, -1, 4096)[:, ours, :1000], sent)
+    ours, theirs = np.array([5, 0, 3]), np.array([1, 2, 9])
+    pages, ends = [ours, theirs], [[near.base, 4096], [far.base, 1024]]
+    if OURS:  # A difference that docs/mooncake.md lists.
+        pages, ends = pages[::-1], ends[::-1]
+    fields = np.array([[*ends[0], *ends[1], 1000]])
+    assert near.engine.batch_transfer_sync_read_pages(far.session, *pages, fields, 0) == 0
+    read = near.pool.reshape(-1, 4096)[ours, :1000]
+    assert np.array_equal(read, far.pool().reshape(-1, 1024)[theirs, :1000])
 
 
 def test_batches_that_are_awaited_later(near, far):
