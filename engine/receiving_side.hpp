@@ -40,6 +40,7 @@ class ReceivingSide : public RoomSide {
  private:
   void end_rooms(const Outcome& outcome, Clock::time_point now) override;
   bool has_rooms() override { return intake_->rooms().size() > 0; }
+  bool awaits_kernels() override { return !draining_.empty(); }
   bool has_news() override { return intake_->take_news(); }
   void keep_windows() override;
   /// False if the action is not about a window.

@@ -25,8 +25,12 @@ void RoomSide::leave(const Outcome& outcome) {
   // A fence ends every room well within this, unless the device itself has stopped answering.
   const auto patience = hub().config().deadlines.fence + std::chrono::seconds(60);
   std::unique_lock lock(mutex_);
-  if (!quiet_.wait_for(lock, patience, [this] { return !has_rooms(); })) {
-    log::warning("an RDMA device did not stop, and may still use the memory of open rooms");
+  while (!quiet_.wait_for(lock, patience, [this] { return !has_rooms(); })) {
+    if (!awaits_kernels()) {
+      log::warning("an RDMA device did not stop, and may still use the memory of open rooms");
+      break;
+    }
+    log::warning("still waiting for a GPU to finish writing the memory of closed rooms");
   }
   quiet_.wait(lock, [this] { return performing_.empty(); });
   closed_ = true;

@@ -56,6 +56,7 @@ class RoomSide : public std::enable_shared_from_this<RoomSide> {
   // These three run under the lock.
   virtual void end_rooms(const Outcome& outcome, Clock::time_point now) = 0;
   [[nodiscard]] virtual bool has_rooms() = 0;
+  [[nodiscard]] virtual bool awaits_kernels() { return false; }
   virtual bool has_news() = 0;
   /// So does this, after each event. It carries out and removes the actions that cannot wait for the queue.
   virtual void keep_windows() {}

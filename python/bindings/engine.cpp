@@ -82,8 +82,10 @@ PyRegion* allocate(PyEngine& self, const ShapeValue& lengths, const DTypeValue& 
   std::shared_ptr<void> mapping;
   Region region;
   blocking(nullptr, [&] { region = engine.allocate(size, std::move(name), mapping); });
-  nb::object tensor = make_tensor({region.bytes(), std::move(mapping)}, shape, dtype);
-  return new PyRegion{self, self.add(std::move(region), std::nullopt), std::move(tensor)};
+  nb::object tensor = make_tensor({region.bytes(), mapping}, shape, dtype);
+  const std::shared_ptr<Registration> registration = self.add(std::move(region), std::nullopt);
+  registration->memory = std::move(mapping);
+  return new PyRegion{self, registration, std::move(tensor)};
 }
 
 Typed<"list[kvferry.Notification]"> notifications(PyEngine& self, Seconds timeout) {

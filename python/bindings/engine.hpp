@@ -28,11 +28,12 @@ class Registration : public std::enable_shared_from_this<Registration> {
 
   const LocalRegion region;
   const std::span<std::byte> bytes;
+  /// Keeps the bytes mapped. A copy does so past close().
+  std::shared_ptr<void> memory;
 
  private:
   Registrations& all_;
   std::optional<Registrations::iterator> entry_;
-  std::optional<Tensor> tensor_;
   Region owned_;
   std::once_flag unregistered_;
   unsigned born_ = generation();

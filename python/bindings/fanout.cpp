@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <list>
+#include <thread>
 
 #include "embedding.hpp"
 #include "gpu.hpp"
@@ -60,9 +61,14 @@ class PyGroup {
   }
 
   void close() {
-    if (!life.end() || busy_)
-      return;  // The call under way is interrupted, and the group goes with this object.
-    busy_ = true;
+    if (!life.end() || std::exchange(closing_, true)) return;
+    // That has interrupted any call under way. One that we are a signal handler of cannot be waited for, and
+    // then the group goes with this object.
+    if (busy_ == std::this_thread::get_id()) return;
+    while (busy_) {
+      const NoGil unlocked;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
     blocking(nullptr, [this] { group_.reset(); });
     let_go();
   }
@@ -160,6 +166,7 @@ class PyGroup {
     std::uint64_t number;
     GroupCompletion completion;
     Holds holds;
+    std::vector<std::shared_ptr<void>> memory;  // Of those, because their regions may be closed first.
   };
 
   /// A group takes one thread at a time.
@@ -167,11 +174,12 @@ class PyGroup {
    public:
     explicit Turn(PyGroup& group) : group_(group) {
       group.life.check();
-      if (std::exchange(group.busy_, true)) refuse("another call of this group is still under way");
+      if (group.busy_) refuse("another call of this group is still under way");
+      group.busy_ = std::this_thread::get_id();
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() { group_.busy_ = false; }
+    ~Turn() { group_.busy_.reset(); }
 
    private:
     PyGroup& group_;
@@ -201,9 +209,23 @@ class PyGroup {
     life.check();
     sweep();
     Holds holds;
-    const GroupCompletion completion = collective([&] { return prepare(holds); });
-    open_.push_back({++started_, completion, std::move(holds)});
-    return {*this, completion};
+    std::vector<std::shared_ptr<void>> memory;
+    std::optional<GroupCompletion> completion;
+    const auto keep = [&] {
+      if (completion) open_.push_back({++started_, *completion, std::move(holds), std::move(memory)});
+    };
+    try {
+      collective([&] {
+        auto call = prepare(holds);
+        for (const auto& hold : holds) memory.push_back(hold->memory);
+        return [&completion, call = std::move(call)] { return completion.emplace(call()); };
+      });
+    } catch (...) {  // A signal handler may raise after the fan-out has started.
+      keep();
+      throw;
+    }
+    keep();
+    return {*this, *completion};
   }
 
   void hold_cache(const std::string& name, Holds& holds) const {
@@ -248,7 +270,8 @@ class PyGroup {
   std::map<std::string, Holds> caches_;
   std::list<Open> open_;
   std::uint64_t started_ = 0;
-  bool busy_ = false;
+  std::optional<std::thread::id> busy_;  // Whose call is under way.
+  bool closing_ = false;
   std::unique_ptr<Group> group_;
 };
 

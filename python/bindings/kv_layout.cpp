@@ -30,10 +30,57 @@ struct Buffers {
   bool layered = true;
 };
 
+constexpr const char* tensor_name = "each tensor of a KvPart";
+
+bool is_list(nb::handle tensors) {
+  return nb::isinstance<nb::list>(tensors) || nb::isinstance<nb::tuple>(tensors);
+}
+nb::tuple each_of(nb::handle tensors) {
+  return is_list(tensors) ? nb::tuple(tensors) : nb::make_tuple(tensors);
+}
+
+/// Where a layout's tensors lie. Views whose extents overlap share one region, so that the layout's checks
+/// see the overlap and a pool is registered once.
+class Places {
+ public:
+  Places(PyEngine& engine, const std::vector<nb::handle>& parts, Use use, Holds& holds) {
+    std::multimap<std::byte*, Tensor> by_start;
+    for (const nb::handle part : parts) {
+      Fields fields = fields_of<"KvPart">(part);
+      const nb::handle k = fields.next();
+      fields.next();
+      for (const nb::handle tensors : {k, fields.next()}) {
+        if (tensors.is_none()) continue;
+        for (const nb::handle value : each_of(tensors)) {
+          const Tensor tensor(value, use, tensor_name);
+          if (!tensor.extent().empty()) by_start.emplace(tensor.extent().data(), tensor);
+        }
+      }
+    }
+    for (auto next = by_start.begin(); next != by_start.end();) {
+      const auto& [start, first] = *next;
+      std::byte* end = start + 1;
+      for (; next != by_start.end() && next->first < end; ++next)
+        end = std::max(end, next->first + next->second.extent().size());
+      by_start_[start] = engine.place(first, {start, end}, holds);
+    }
+  }
+
+  [[nodiscard]] Place of(const Tensor& tensor) const {
+    const auto after = by_start_.upper_bound(tensor.extent().data());
+    if (after == by_start_.begin()) refuse("a tensor changed while its layout was read");
+    const auto& [start, place] = *std::prev(after);
+    return {place.region, place.offset + (tensor.extent().data() - start)};
+  }
+
+ private:
+  std::map<std::byte*, Place> by_start_;
+};
+
 class PartReader {
  public:
-  PartReader(PyEngine& engine, Use use, Holds& holds, std::string name)
-      : engine_(engine), use_(use), holds_(holds), part_{.name = std::move(name)} {}
+  PartReader(const Places& places, Use use, std::string name)
+      : places_(places), use_(use), part_{.name = std::move(name)} {}
 
   KvPart read(nb::handle value, const KvLayout& layout) {
     Fields fields = fields_of<"KvPart">(value);
@@ -83,10 +130,10 @@ class PartReader {
   }
 
   Buffers buffers_in(nb::handle tensors) {
-    const bool listed = nb::isinstance<nb::list>(tensors) || nb::isinstance<nb::tuple>(tensors);
+    const bool listed = is_list(tensors);
     Buffers buffers;
-    for (const nb::handle value : listed ? nb::tuple(tensors) : nb::make_tuple(tensors)) {
-      const Tensor tensor(value, use_, "each tensor of a KvPart");
+    for (const nb::handle value : each_of(tensors)) {
+      const Tensor tensor(value, use_, tensor_name);
       const Axes axes = axes_of(tensor);
       require(!listed || !axes[layer].named, "a list of tensors cannot have a layer axis too");
       require(buffers.by_layer.empty() || axes == buffers.axes, "its tensors differ in shape or strides");
@@ -95,7 +142,7 @@ class PartReader {
       require(std::exchange(seen_dtype_, dtype).value_or(dtype) == dtype, "its tensors differ in dtype");
       if (!producer.gpu) producer = tensor.producer();
       buffers.axes = axes;
-      const Place place = engine_.place(tensor, tensor.extent(), holds_);
+      const Place place = places_.of(tensor);
       for (std::uint64_t i = 0; i < axes[layer].length; ++i)
         buffers.by_layer.push_back({place.region, place.offset + i * axes[layer].stride});
     }
@@ -163,9 +210,8 @@ class PartReader {
     return numbers;
   }
 
-  PyEngine& engine_;
+  const Places& places_;
   Use use_;
-  Holds& holds_;
   KvPart part_;
   std::string names_;
   nb::handle dtype_;
@@ -185,8 +231,12 @@ BoundLayout bind_layout(PyEngine& engine, nb::handle value, Use use, Holds& hold
   const std::optional<LayerRange> layers = layers_of(fields.next());
   if (layers) layout.first_layer = layers->first;
 
+  const auto named_parts = dict_of(extras);
+  std::vector<nb::handle> parts = {cache};
+  for (const auto& [name, part] : named_parts) parts.push_back(part);
+  const Places places(engine, parts, use, holds);
   const auto read = [&](std::string name, nb::handle part) {
-    PartReader reader(engine, use, holds, std::move(name));
+    PartReader reader(places, use, std::move(name));
     KvPart result = reader.read(part, layout);
     if (!bound.producer.gpu) bound.producer = reader.producer;
     for (const KvLayer& each : result.layers) {
@@ -196,7 +246,7 @@ BoundLayout bind_layout(PyEngine& engine, nb::handle value, Use use, Holds& hold
   };
   layout.cache = read(layout.cache.name, cache);
   if (layout.end_layer == 0) refuse("the cache needs a list of tensors, one for each layer, or a layer axis");
-  for (const auto& [name, part] : dict_of(extras))
+  for (const auto& [name, part] : named_parts)
     layout.extras.push_back(read(as<std::string>(name, "a part's name"), part));
   if (layers) layout.end_layer = layers->end;
   layout.total_layers = fields.take_optional<std::uint32_t>().value_or(layout.end_layer);

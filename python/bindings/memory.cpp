@@ -7,9 +7,9 @@ namespace kvferry::python {
 Registration::Registration(Registrations& all, Region owned, std::optional<Tensor> tensor)
     : region(owned),
       bytes(owned.bytes()),
+      memory(tensor ? std::make_shared<Tensor>(std::move(*tensor)) : nullptr),
       all_(all),
       entry_(all.emplace(bytes.data(), this)),
-      tensor_(std::move(tensor)),
       owned_(std::move(owned)) {}
 
 void Registration::close() {
@@ -18,7 +18,7 @@ void Registration::close() {
     const NoGil unlocked;
     std::call_once(unregistered_, [this] { owned_.reset(); });  // A second thread waits for the first.
   }
-  std::exchange(tensor_, std::nullopt);
+  std::exchange(memory, nullptr);
 }
 
 PyEngine::PyEngine(const EngineConfig& config) {

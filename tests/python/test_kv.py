@@ -95,6 +95,7 @@ AXES = "page token head dim"
         (KvPart([LAYER], AXES, page_tokens=2), "have 4 tokens"),
         (KvPart([LAYER], AXES, layers=[0, 1]), "names 2 layers"),
         (KvPart([LAYER, LAYER], AXES), "overlap"),
+        (KvPart([LAYER[:4], LAYER[2:]], AXES), "overlap"),
     ],
 )
 def test_bad_layouts_are_refused(engine, other, part, words):
