@@ -42,8 +42,10 @@ int move_pages(const char* call, ts_mooncake_engine* engine, Way way, const char
   if (pages == 0 || field_count == 0) return are_given(call, engine) ? 0 : -1;
   if (!are_given(call, engine, target, sources, destinations, fields) || !is_count(call, pages | field_count))
     return -1;
-  const AddressPages pieces{
-      {sources, pages}, {destinations, pages}, {fields, field_count * AddressPages::values_per_field}};
+  const AddressPages pieces{{sources, pages},
+                            {destinations, pages},
+                            {fields, field_count * AddressPages::values_per_field},
+                            way == Way::read};
   return code_of(engine->transfer(way, target, pieces));
 }
 

@@ -213,15 +213,15 @@ std::uint64_t checked_bytes(const AddressLists& pieces) {
 
 std::uint64_t checked_bytes(const AddressPages& pieces) {
   constexpr std::size_t width = AddressPages::values_per_field;
-  require(pieces.source_pages.size() == pieces.destination_pages.size(),
-          "there are {} source pages and {} destination pages", pieces.source_pages.size(),
-          pieces.destination_pages.size());
+  require(pieces.first_pages.size() == pieces.second_pages.size(),
+          "there are {} pages on one side and {} on the other", pieces.first_pages.size(),
+          pieces.second_pages.size());
   require(pieces.fields.size() % width == 0, "a field has {} values, and there are {}", width,
           pieces.fields.size());
-  if (pieces.source_pages.empty() || pieces.fields.empty()) return 0;
+  if (pieces.first_pages.empty() || pieces.fields.empty()) return 0;
 
   std::uint64_t bytes = 0;
-  for (const auto& [pages, column] : {std::pair{pieces.source_pages, 0U}, {pieces.destination_pages, 2U}}) {
+  for (const auto& [pages, column] : {std::pair{pieces.first_pages, 0U}, {pieces.second_pages, 2U}}) {
     const auto [least, most] = std::ranges::minmax(pages);
     require(least >= 0, "page {} is negative", least);
     bytes = 0;
@@ -247,9 +247,9 @@ Batch plan_addresses(const AddressSides& sides, const AddressLists& pieces) {
 }
 
 Batch plan_addresses(const AddressSides& sides, const AddressPages& pieces) {
-  PageSide local(pieces.source_pages, 0);
-  PageSide remote(pieces.destination_pages, 2);
-  if (sides.way == AddressEngine::Way::read) std::swap(local, remote);
+  PageSide local(pieces.first_pages, 0);
+  PageSide remote(pieces.second_pages, 2);
+  if (pieces.peer_first) std::swap(local, remote);
   Batch batch;
   std::vector<PageField> fields;
   for (auto rest = pieces.fields; !rest.empty(); rest = rest.subspan(AddressPages::values_per_field)) {

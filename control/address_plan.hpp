@@ -41,7 +41,6 @@ std::uint64_t checked_bytes(const AddressPages& pieces);
 struct AddressSides {
   const AddressRanges& local;
   const AddressRanges& remote;
-  AddressEngine::Way way = AddressEngine::Way::write;
 };
 
 /// The pieces have passed checked_bytes(). Throws Error, with `out_of_bounds` only for a piece that the

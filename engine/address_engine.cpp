@@ -108,7 +108,7 @@ class AddressEngine::Impl {
     if (bytes == 0) return {};
     const auto attempt = [&](const KnownPeer& known) {
       try {
-        const Batch batch = plan(way, known, pieces);
+        const Batch batch = plan(known, pieces);
         return way == Way::write ? known.peer.write(batch, limit(bytes))
                                  : known.peer.read(batch, limit(bytes));
       } catch (const Error& error) {
@@ -126,7 +126,7 @@ class AddressEngine::Impl {
     Started started{way, std::string(session)};
     if (const std::uint64_t bytes = control::checked_bytes(pieces); bytes > 0) {
       const auto known = learn(session);
-      Batch batch = plan(way, *known, pieces);
+      Batch batch = plan(*known, pieces);
       started.completion = way == Way::write ? known->peer.start_write(std::move(batch), limit(bytes))
                                              : known->peer.start_read(std::move(batch), limit(bytes));
     }
@@ -172,9 +172,9 @@ class AddressEngine::Impl {
     return found == peers_.end() ? nullptr : found->second;
   }
 
-  Batch plan(Way way, const KnownPeer& known, const auto& pieces) {
+  Batch plan(const KnownPeer& known, const auto& pieces) {
     const std::shared_lock reading(ranges_mutex_);
-    return control::plan_addresses({ranges_, known.ranges, way}, pieces);
+    return control::plan_addresses({ranges_, known.ranges}, pieces);
   }
 
   [[nodiscard]] TransferOptions limit(std::uint64_t bytes) const {

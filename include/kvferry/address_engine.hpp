@@ -21,15 +21,15 @@ struct AddressLists {
   std::span<const std::uint64_t> lengths{};
 };
 
-/// Each field copies `length` bytes from source base + source page x source stride to the like place of the
-/// destination, for every pair of pages. The source of a read is the peer.
+/// Each field copies `length` bytes for every pair of pages, at base + page x stride on each side.
 struct AddressPages {
   static constexpr std::size_t values_per_field = 5;
 
-  std::span<const std::int64_t> source_pages{};
-  std::span<const std::int64_t> destination_pages{};
-  /// For each: source base, source stride, destination base, destination stride and length.
+  std::span<const std::int64_t> first_pages{};
+  std::span<const std::int64_t> second_pages{};
+  /// For each: the first side's base and stride, the second's, and the length.
   std::span<const std::int64_t> fields{};
+  bool peer_first = false;  ///< Otherwise the first side is this one.
 };
 
 struct AddressEngineConfig {

@@ -135,7 +135,8 @@ TEST_CASE_METHOD(Ranges, "pages may lie in several ranges, or too far apart to b
   CHECK(checked_bytes(pages) == 9);
   CHECK(moves_just(plan_addresses({ranges, ranges}, pages), lists));
   std::swap(lists.local, lists.remote);
-  CHECK(moves_just(plan_addresses({ranges, ranges, AddressEngine::Way::read}, pages), lists));
+  CHECK(
+      moves_just(plan_addresses({ranges, ranges}, AddressPages{sources, destinations, field, true}), lists));
 }
 
 TEST_CASE_METHOD(Ranges, "only a piece that the peer lacks is worth asking the peer about") {

@@ -124,11 +124,8 @@ def test_a_read_of_pages(near, far):
     assert near.engine.transfer_sync_write(far.session, near.base, far.base, POOL_BYTES) == 0
     near.pool[:] = 0
     ours, theirs = np.array([5, 0, 3]), np.array([1, 2, 9])
-    pages, ends = [ours, theirs], [[near.base, 4096], [far.base, 1024]]
-    if OURS:  # A difference that docs/mooncake.md lists.
-        pages, ends = pages[::-1], ends[::-1]
-    fields = np.array([[*ends[0], *ends[1], 1000]])
-    assert near.engine.batch_transfer_sync_read_pages(far.session, *pages, fields, 0) == 0
+    fields = np.array([[near.base, 4096, far.base, 1024, 1000]])  # Unlike in the C ABI, this side is first.
+    assert near.engine.batch_transfer_sync_read_pages(far.session, ours, theirs, fields, 0) == 0
     read = near.pool.reshape(-1, 4096)[ours, :1000]
     assert np.array_equal(read, far.pool().reshape(-1, 1024)[theirs, :1000])
 
