@@ -25,7 +25,15 @@ static void check(int holds, const char* text, int line) {
 
 static int64_t at(const unsigned char* pool, size_t page) { return (intptr_t)(pool + page * page_bytes); }
 
+/* ThreadSanitizer cannot see the order that a shared ring gives. Registering takes a lock that transfers do.
+ */
+static void meet_far_engine(void) {
+  static unsigned char spare;
+  CHECK(ts_mooncake_register(far, &spare, 1) == 0 && ts_mooncake_unregister(far, &spare) == 0);
+}
+
 static int same_page(size_t near_page, size_t far_page) {
+  meet_far_engine();
   return memcmp(near_pool + near_page * page_bytes, far_pool + far_page * page_bytes, page_bytes) == 0;
 }
 
@@ -128,7 +136,7 @@ static void test_threads(void) {
     CHECK(pthread_create(&threads[i], NULL, write_share, &firsts[i]) == 0);
   }
   for (size_t i = 0; i < thread_count; ++i) pthread_join(threads[i], NULL);
-  CHECK(memcmp(near_pool, far_pool, pool_bytes) == 0);
+  for (size_t page = 0; page < page_count; ++page) CHECK(same_page(page, page));
 }
 
 int main(void) {

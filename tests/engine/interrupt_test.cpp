@@ -27,6 +27,7 @@ TEST_CASE("an interrupted wait leaves its room open, and closing ends it") {
   auto waiting = std::async(std::launch::async, [&] { return sender.wait(very_long); });
   auto closing = std::async(std::launch::async, [&] { sender.close(); });
   sender.close();
+  closing.get();
   CHECK(waiting.get());
   CHECK(sender.concluded().at(0).outcome.status == Status::cancelled);
 }
@@ -67,6 +68,7 @@ TEST_CASE("completions call back, and an engine can be closed while others write
   });
   auto closing = std::async(std::launch::async, [&] { engine.close(); });
   engine.close();
+  closing.get();
   writing.get();
   CHECK(peer.write(batch).status == Status::cancelled);
   region.reset();

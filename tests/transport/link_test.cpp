@@ -108,6 +108,12 @@ struct Pair {
 
   Outcome run(const Batch& batch, Direction direction = Direction::write, Mark mark = {}) {
     Outcome outcome = start(batch, direction, std::move(mark)).get();
+    if (direction == Direction::read) {  // Its server may not have come to that lock yet, but will for this.
+      const auto answered = std::make_shared<std::promise<void>>();
+      const std::future<void> answer = answered->get_future();
+      link->describe({0}, [answered](const Outcome&, const auto&) { answered->set_value(); });
+      answer.wait();
+    }
     far.synchronise();
     return outcome;
   }

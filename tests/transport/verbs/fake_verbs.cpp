@@ -354,6 +354,11 @@ FakeFaults& FakeVerbs::faults() { return state_->faults; }
 FakeRecord& FakeVerbs::record() { return state_->record; }
 FakeNic& FakeVerbs::nic(std::size_t index) { return state_->devices.at(index).nic; }
 
+std::vector<FakeRequest> FakeVerbs::requests() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->record.requests;
+}
+
 void FakeVerbs::hold() {
   const std::lock_guard lock(state_->mutex);
   state_->holding = true;

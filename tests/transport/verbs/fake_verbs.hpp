@@ -79,6 +79,8 @@ class FakeVerbs {
   [[nodiscard]] FakeRecord& record();
   [[nodiscard]] FakeNic& nic(std::size_t index);
 
+  /// The record's, for tests that have other threads.
+  [[nodiscard]] std::vector<FakeRequest> requests() const;
   /// Posted work waits from now on. Until then it is carried out at once.
   void hold();
   /// Carries out what waits on one queue pair, and goes on holding.

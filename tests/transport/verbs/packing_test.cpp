@@ -281,7 +281,7 @@ TEST_CASE_METHOD(Ends, "a mixed batch is one transfer, heard of once and whole",
   CHECK(near.side.counters.bytes_written.value() == 2 * bytes);
   CHECK(near.side.counters.bytes_read.value() == bytes);
   if (!fake) return;
-  CHECK(std::ranges::count(fake->record().requests, 512 * kib, &FakeRequest::bytes) == 3 * 6);
+  CHECK(std::ranges::count(fake->requests(), 512 * kib, &FakeRequest::bytes) == 3 * 6);
 }
 
 TEST_CASE_METHOD(Ends, "one piece out of bounds keeps every byte of its batch from moving") {
