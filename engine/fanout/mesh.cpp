@@ -67,7 +67,7 @@ bool Mesh::bid_farewell(Clock::time_point deadline) {
       parted_.set();
     });
   }
-  return hub().reactor().wait(parted_, deadline) && all_left_;
+  return wait_for(hub().reactor(), parted_, deadline) && all_left_;
 }
 
 void Mesh::leave() {

@@ -83,6 +83,7 @@ class Ring {
   std::condition_variable_any started_;
   std::deque<std::shared_ptr<Job>> held_;  // In the stream's order.
   std::optional<Outcome> failure_;
+  Clock::time_point last_deadline_;
 };
 
 Ring::Ring(std::shared_ptr<Mesh> mesh, const NcclConfig& config)
@@ -189,6 +190,7 @@ std::shared_ptr<Job> Ring::start(std::uint64_t call, Plan plan) {
   } catch (const Error& error) {
     fail(error.outcome());
   }
+  last_deadline_ = job->deadline;
   started_.notify_all();
   return held_.emplace_back(job);
 }
@@ -286,7 +288,8 @@ void Ring::close() {
   try {
     // Destroying a communicator waits for the host's other ranks without a limit, and aborting it does not.
     if (owned_ && !failure_) {
-      if (!mesh_->bid_farewell(Clock::now() + closing_time))
+      // An abort would fail a rank that is still at the last job, so that has until its deadline.
+      if (!mesh_->bid_farewell(std::max(Clock::now() + closing_time, last_deadline_)))
         throw Error(Status::peer_lost, "it has left the group");
       communicator_->finalize();
       await(mesh_->deadline(), [&] { return !communicator_->busy(); });
