@@ -253,7 +253,7 @@ void FrameReader::after_kernels(auto then) {
   for (const auto& access : stopped->settling) kernels.join(access->launched());
   if (stopped->granted) kernels.join(stopped->granted->launched());
   if (stopped->read) kernels.join(stopped->read->local().launched());
-  stragglers_.keep(std::move(kernels), [stopped, then] { then(*stopped); });
+  stragglers_.keep(std::move(kernels), [stopped, then = std::move(then)] { then(*stopped); });
 }
 
 void FrameReader::abandon() {

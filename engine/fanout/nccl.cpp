@@ -10,6 +10,7 @@
 
 #include "engine/fanout/back_end.hpp"
 #include "engine/fanout/packing.hpp"
+#include "engine/waiting.hpp"
 #include "support/interrupt.hpp"
 #include "support/log.hpp"
 
@@ -33,6 +34,7 @@ void poll_until(const auto& done) {
 }
 
 struct Job {
+  std::uint64_t call = 0;
   Clock::time_point deadline;
   std::optional<cuda::Event> finished{};
   std::optional<Side> source{};
@@ -83,7 +85,7 @@ class Ring {
   std::condition_variable_any started_;
   std::deque<std::shared_ptr<Job>> held_;  // In the stream's order.
   std::optional<Outcome> failure_;
-  Clock::time_point last_deadline_;
+  std::shared_ptr<Event> all_finished_;  // Set once every rank has finished our newest finished job.
 };
 
 Ring::Ring(std::shared_ptr<Mesh> mesh, const NcclConfig& config)
@@ -154,6 +156,7 @@ std::shared_ptr<Job> Ring::start(std::uint64_t call, Plan plan) {
   std::unique_lock lock(mutex_);
   update();
   auto job = std::make_shared<Job>();
+  job->call = call;
   job->deadline = mesh_->deadline();
   job->outcome = failure_;
   if (failure_) return job;  // The stream may be stuck, so nothing more goes on it.
@@ -190,7 +193,6 @@ std::shared_ptr<Job> Ring::start(std::uint64_t call, Plan plan) {
   } catch (const Error& error) {
     fail(error.outcome());
   }
-  last_deadline_ = job->deadline;
   started_.notify_all();
   return held_.emplace_back(job);
 }
@@ -244,6 +246,11 @@ void Ring::update() {
     }
     if (!finished) break;
     if (!job.outcome) job.outcome = failure_.value_or(job.revoked() ? Access::revoked_outcome() : Outcome());
+    if (owned_ && !failure_) {
+      all_finished_ = std::make_shared<Event>();
+      mesh_->say({job.call, 1}, {}, Clock::time_point::max(),
+                 [all = all_finished_](const Outcome&, const Bodies&) { all->set(); });
+    }
     job.release();
     held_.pop_front();
   }
@@ -288,8 +295,9 @@ void Ring::close() {
   try {
     // Destroying a communicator waits for the host's other ranks without a limit, and aborting it does not.
     if (owned_ && !failure_) {
-      // An abort would fail a rank that is still at the last job, so that has until its deadline.
-      if (!mesh_->bid_farewell(std::max(Clock::now() + closing_time, last_deadline_)))
+      // An abort would fail a rank that is still at the last job.
+      if (all_finished_) wait_for(mesh_->hub().reactor(), *all_finished_, mesh_->deadline());
+      if (!mesh_->bid_farewell(Clock::now() + closing_time))
         throw Error(Status::peer_lost, "it has left the group");
       communicator_->finalize();
       await(mesh_->deadline(), [&] { return !communicator_->busy(); });
