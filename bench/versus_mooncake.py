@@ -6,6 +6,7 @@ loopback-only network namespace, because Mooncake listens on every address.
 """
 
 import argparse
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -148,9 +149,10 @@ def serve(pipe: Connection, contender: str, is_source: bool) -> None:
     module, variables = CONTENDERS[contender]
     os.environ.update(variables, MC_LOG_LEVEL="ERROR", GLOG_minloglevel="3")
     side = Side(module, is_source)
-    while True:
-        method, arguments = pipe.recv()
-        pipe.send(getattr(side, method)(*arguments))
+    with contextlib.suppress(EOFError):  # The parent has finished.
+        while True:
+            method, arguments = pipe.recv()
+            pipe.send(getattr(side, method)(*arguments))
 
 
 class Remote:
