@@ -19,9 +19,7 @@ EngineCore::EngineCore(const EngineConfig& config) : process_(getpid()), hub_(co
 
 void EngineCore::close() {
   std::call_once(closed_, [this] {
-    std::unique_lock lock(mutex_);
-    const auto all = sides_;
-    lock.unlock();
+    const auto all = sides();
     for (const auto& side : *all) side->end_all({Status::cancelled, "the engine was closed"});
     hub_.close();
   });

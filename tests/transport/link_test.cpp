@@ -7,6 +7,7 @@
 #include "common/waiting.hpp"
 #include "transport/hub.hpp"
 #include "transport/shm/shared_file.hpp"
+#include "transport/submit.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -94,16 +95,7 @@ struct Pair {
 
   std::future<Outcome> start(const Batch& batch, Direction direction = Direction::write, Mark mark = {}) {
     far.synchronise();
-    const auto owner = std::make_shared<Batch>(batch);
-    const auto ended = std::make_shared<std::promise<Outcome>>();
-    auto result = ended->get_future();
-    link->submit({.direction = direction,
-                  .local = &owner->local(),
-                  .remote = &owner->remote(),
-                  .owner = owner,
-                  .mark = std::move(mark),
-                  .done = [ended](Outcome outcome) { ended->set_value(std::move(outcome)); }});
-    return result;
+    return submit(*link, batch, direction, std::move(mark));
   }
 
   Outcome run(const Batch& batch, Direction direction = Direction::write, Mark mark = {}) {

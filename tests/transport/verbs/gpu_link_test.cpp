@@ -17,6 +17,7 @@
 #include "transport/enroll.hpp"
 #include "transport/link.hpp"
 #include "transport/port_pairs.hpp"
+#include "transport/submit.hpp"
 #include "transport/tcp/socket_pipe.hpp"
 
 namespace kvferry::test {
@@ -127,17 +128,9 @@ struct Ends {
   }
 
   [[nodiscard]] std::future<Outcome> start(Direction direction, Mark mark = {}) const {
-    const auto batch = std::make_shared<Batch>();
-    batch->add({near.region, End::size}, {far.region, End::size}, Copy{0, 0, End::size});
-    const auto ended = std::make_shared<std::promise<Outcome>>();
-    auto result = ended->get_future();
-    near.link->submit({.direction = direction,
-                       .local = &batch->local(),
-                       .remote = &batch->remote(),
-                       .owner = batch,
-                       .mark = std::move(mark),
-                       .done = [ended](Outcome outcome) { ended->set_value(std::move(outcome)); }});
-    return result;
+    Batch batch;
+    batch.add({near.region, End::size}, {far.region, End::size}, Copy{0, 0, End::size});
+    return submit(*near.link, batch, direction, std::move(mark));
   }
 
   void check_write_and_read(long least_flushes = 0) const {

@@ -13,6 +13,7 @@
 #include "transport/cuda/chores.hpp"
 #include "transport/cuda/station.hpp"
 #include "transport/link.hpp"
+#include "transport/submit.hpp"
 #include "transport/tcp/socket_pipe.hpp"
 #include "transport/verbs/rings.hpp"
 
@@ -120,16 +121,7 @@ struct Ends {
 
   std::future<Outcome> start(const Batch& batch, Direction direction = Direction::write, Mark mark = {}) {
     synchronise();
-    const auto owner = std::make_shared<Batch>(batch);
-    const auto ended = std::make_shared<std::promise<Outcome>>();
-    auto result = ended->get_future();
-    near.link->submit({.direction = direction,
-                       .local = &owner->local(),
-                       .remote = &owner->remote(),
-                       .owner = owner,
-                       .mark = std::move(mark),
-                       .done = [ended](Outcome outcome) { ended->set_value(std::move(outcome)); }});
-    return result;
+    return submit(*near.link, batch, direction, std::move(mark));
   }
   Outcome finish(auto&& transfer) {
     REQUIRE(transfer.wait_for(patience) == std::future_status::ready);
