@@ -15,12 +15,6 @@ void expect(bool in_order) {
 
 bool has_claim(const Begin& begin) { return begin.lending == Lending::host || begin.lending == Lending::gpu; }
 
-std::unique_lock<std::mutex> enter_or_throw(Access& access) {
-  std::unique_lock entered = access.enter();
-  if (!entered) throw Error(Access::revoked_outcome());
-  return entered;
-}
-
 }  // namespace
 
 void FrameReader::unless_refused(auto check) {
@@ -116,7 +110,7 @@ std::size_t FrameReader::read_staged(std::size_t limit) {
       pipe_.read(incoming_->scatterer->cursor(), std::min(limit, space), stores_for(incoming_->begin.bytes));
   if (bytes == 0) return 0;
   unless_refused([&](Incoming& incoming) {
-    const auto entered = enter_or_throw(*incoming.access);
+    const auto entered = incoming.access->enter_or_throw();
     incoming.scatterer->filled(bytes);
   });
   return bytes;
@@ -136,7 +130,7 @@ bool FrameReader::wait_for_kernels() {
 std::size_t FrameReader::pull() {
   if (incoming_->begin.lending != Lending::host) check_hang_up();
   unless_refused([](Incoming& incoming) {
-    const auto entered = enter_or_throw(*incoming.access);
+    const auto entered = incoming.access->enter_or_throw();
     if (incoming.pull->advance()) incoming.pull.reset();
   });
   return incoming_->pull ? slice_bytes : 1;
@@ -214,7 +208,7 @@ void FrameReader::start_part(Access& access, wire::Reader& body) {
   incoming.unframed = access.bytes();
   if (!access.on_device()) return;
   if (!incoming.scatterer) incoming.scatterer = std::make_unique<cuda::Scatterer>();
-  const auto entered = enter_or_throw(access);
+  const auto entered = access.enter_or_throw();
   incoming.scatterer->start(access);
 }
 

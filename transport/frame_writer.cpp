@@ -71,8 +71,7 @@ void FrameWriter::begin(std::shared_ptr<Transfer> transfer) {
   Lending lending = Lending::none;
   try {
     outline = Parts::outline(*spec.remote);
-    const std::unique_lock entered = source.enter();
-    if (!entered) throw Error(Access::revoked_outcome());
+    const std::unique_lock entered = source.enter_or_throw();
     Loans* const loans = pipe_.loans();
     if (transfer->path == Path::pulled) {
       if (loans != nullptr) claim = loans->claim(source, transfer->id);

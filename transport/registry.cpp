@@ -31,6 +31,12 @@ Access::~Access() {
   registry_.dismiss(*this);
 }
 
+std::unique_lock<std::mutex> Access::enter_or_throw() {
+  std::unique_lock entered = enter();
+  if (!entered) throw Error(revoked_outcome());
+  return entered;
+}
+
 bool Access::settled() {
   const std::lock_guard lock(slice_);
   return launched_.done();

@@ -60,6 +60,8 @@ class Access {
   /// Hold the result while touching the memory or region(), for a short slice, and call nothing that can
   /// close a window or a region meanwhile. It is false once the permission is gone.
   [[nodiscard]] std::unique_lock<std::mutex> enter();
+  /// The same, but it throws revoked_outcome() instead of being false.
+  [[nodiscard]] std::unique_lock<std::mutex> enter_or_throw();
   /// Ends the permission, and waits for a slice under way. Kernels that were launched run on.
   void revoke();
   [[nodiscard]] bool revoked() const { return revoked_; }

@@ -19,12 +19,6 @@ Pieces merged(Pieces pieces) {
   return pieces;
 }
 
-std::unique_lock<std::mutex> entered(Access& access) {
-  auto lock = access.enter();
-  if (!lock) throw Error(Access::revoked_outcome());
-  return lock;
-}
-
 }  // namespace
 
 Side::Side(Registry& registry, Pieces pieces)
@@ -54,7 +48,7 @@ Packer::Reach Packer::reach_of(const RegionRecord& region) {
 
 void Packer::prepare(Side& side) {
   if (side.bytes() == 0) return;
-  const auto lock = entered(side.access_);
+  const auto lock = side.access_.enter_or_throw();
   std::vector<std::uint64_t> bases;  // As the GPU sees them.
   bool pageable = false;
   bool on_gpu = false;
@@ -88,7 +82,7 @@ Packer::Bounce& Packer::next_bounce(const Await& await) {
   Bounce& bounce = bounces_[turn_++ % bounces_.size()];
   await(bounce.copied);
   if (Side* const side = std::exchange(bounce.awaited_by, nullptr)) {
-    const auto lock = entered(side->access_);
+    const auto lock = side->access_.enter_or_throw();
     scatter(bounce.pinned.bytes().first(bounce.bytes), *side->pageable_, stores_for(side->bytes()));
   }
   return bounce;
@@ -96,13 +90,13 @@ Packer::Bounce& Packer::next_bounce(const Await& await) {
 
 void Packer::pack(Side& from, cuda::Range range, std::byte* to, const Await& await) {
   if (!from.pageable_) {
-    const auto lock = entered(from.access_);
+    const auto lock = from.access_.enter_or_throw();
     return mover_.gather(from.uploaded_, range, {cuda::address_of(to), from.pinned_});
   }
   for (std::uint64_t done = 0, total = range.end - range.begin; done < total; done += bounce_bytes) {
     const Bounce& bounce = next_bounce(await);
     const std::span<std::byte> part = bounce.pinned.bytes().first(std::min(bounce_bytes, total - done));
-    const auto lock = entered(from.access_);
+    const auto lock = from.access_.enter_or_throw();
     gather(*from.pageable_, part);
     mover_.stream().copy(to + done, part.data(), part.size());
     bounce.copied.record(mover_.stream());
@@ -111,7 +105,7 @@ void Packer::pack(Side& from, cuda::Range range, std::byte* to, const Await& awa
 
 void Packer::unpack(const std::byte* from, Side& to, cuda::Range range, const Await& await) {
   if (!to.pageable_) {
-    const auto lock = entered(to.access_);
+    const auto lock = to.access_.enter_or_throw();
     return mover_.scatter({cuda::address_of(from), to.pinned_}, to.uploaded_, range);
   }
   for (std::uint64_t done = 0, total = range.end - range.begin; done < total; done += bounce_bytes) {
